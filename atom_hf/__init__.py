@@ -1,0 +1,27 @@
+"""Train and run tiny language models. Importing this registers "atom" with the Auto classes."""
+
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+
+from atom_hf.formats.published import load_any_layout
+from atom_hf.loading import load
+from atom_hf.modeling.configuration_atom import AtomConfig
+from atom_hf.modeling.errors import AtomError
+from atom_hf.modeling.generation import generate_text, stream_text
+from atom_hf.modeling.modeling_atom import AtomForCausalLM, AtomModel
+from atom_hf.modeling.prompts import story_prompt
+
+__all__ = [
+    "AtomConfig",
+    "AtomError",
+    "AtomForCausalLM",
+    "AtomModel",
+    "generate_text",
+    "load",
+    "story_prompt",
+    "stream_text",
+]
+
+AutoConfig.register(AtomConfig.model_type, AtomConfig, exist_ok=True)
+AutoModel.register(AtomConfig, AtomModel, exist_ok=True)
+AutoModelForCausalLM.register(AtomConfig, AtomForCausalLM, exist_ok=True)
+AtomForCausalLM.loader = load_any_layout

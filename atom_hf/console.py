@@ -1,0 +1,32 @@
+"""How commands speak: results on standard output, everything else on standard error."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tqdm import tqdm
+from transformers.utils import logging
+
+from atom_hf.modeling.errors import AtomError
+
+
+def note(message: str) -> None:
+    """Tells the user, once however many processes there are."""
+    if os.environ.get("RANK", "0") == "0":
+        tqdm.write(message, file=sys.stderr)
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Runs a command, ending a user's mistake with a short message instead of a traceback."""
+    logging.disable_progress_bar()
+    try:
+        yield
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+    except (AtomError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

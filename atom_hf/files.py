@@ -1,0 +1,56 @@
+"""Writing files so that a crash or a full disk never leaves half of one, and naming content."""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from atom_hf.modeling.errors import AtomError
+
+
+def flush_to_disk(files: Iterable[Path]) -> None:
+    for path in files:
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())
+
+
+def write_whole(path: Path, text: str) -> None:
+    staging = path.with_name(f".{path.name}.partial")
+    staging.write_text(text, encoding="utf-8")
+    flush_to_disk([staging])
+    staging.replace(path)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yields a scratch folder that becomes `path` if the block succeeds. Overwrites nothing."""
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise AtomError(f"{path} already exists. Choose another name, or remove it first.")
+    path = path.resolve()
+    staging = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    staging.mkdir(parents=True)
+    try:
+        yield staging
+        flush_to_disk(file for file in staging.rglob("*") if file.is_file())
+        if path.exists():
+            path.rmdir()
+        staging.rename(path)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def digest(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def digest_files(files: Iterable[Path]) -> str:
+    """A name for the files' content, whatever they are called and wherever they lie."""
+    parts = []
+    for path in files:
+        with path.open("rb") as file:
+            parts.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return digest(*parts)

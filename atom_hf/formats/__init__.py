@@ -1,0 +1,1 @@
+"""Checkpoints in layouts other than the standard folder."""
