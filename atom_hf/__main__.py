@@ -1,0 +1,3 @@
+from atom_hf.cli import main
+
+main()

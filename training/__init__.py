@@ -1,0 +1,1 @@
+"""One harness on the Hugging Face `Trainer`: pre-training, continued pre-training and SFT."""

@@ -1,0 +1,65 @@
+"""Turns a plan into `TrainingArguments`, closing the gaps in which the Trainer fails silently."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainingArguments
+
+from atom_hf.console import note
+from atom_hf.modeling.errors import AtomError
+from atom_hf.training import hardware
+from atom_hf.training.plan import Plan
+
+
+def check_launch(given: dict[str, Any]) -> None:
+    if hardware.device_type(given) != "cpu":
+        return
+    if hardware.processes() > 1 and given.get("use_cpu") is False:
+        raise AtomError(
+            "With --use_cpu false and no GPU, each process would train a model of its own in the "
+            "same folder. Leave that flag out."
+        )
+    if hardware.is_sharded(given):
+        raise AtomError("FSDP needs GPUs: on a CPU, accelerate would ignore it. Launch without it.")
+
+
+def training_arguments(plan: Plan, output: Path, validates: bool) -> Any:
+    given = plan.trainer
+    defaults = {
+        "logging_steps": 1,
+        "per_device_eval_batch_size": given["per_device_train_batch_size"],
+        "save_strategy": "steps" if "save_steps" in given else "no",
+        "eval_strategy": "steps" if "eval_steps" in given else "no",
+        "ddp_find_unused_parameters": False,
+        "ddp_broadcast_buffers": False,
+    }
+    if validates and plan.steps >= 5000 and not given.keys() & {"eval_steps", "eval_strategy"}:
+        defaults |= {"eval_strategy": "steps", "eval_steps": plan.steps // 5}
+    fixed = {
+        "output_dir": str(output),
+        "use_cpu": hardware.device_type(given) == "cpu",
+        "logging_nan_inf_filter": False,
+        "average_tokens_across_devices": True,
+        "save_total_limit": None,  # `Checkpointer` removes old ones, once the new one is whole
+        "torch_compile": False,  # `PackedForward` compiles its own parts
+    }
+    if plan.precision == "fp32":
+        os.environ.pop("ACCELERATE_MIXED_PRECISION", None)
+    try:
+        arguments = TrainingArguments(**defaults | given | fixed)
+    except ValueError as error:
+        raise AtomError(str(error)) from error
+    if arguments.world_size != hardware.processes():
+        raise AtomError(
+            f"{hardware.processes()} processes were launched but did not join up, so each would "
+            "train a model of its own. Launch with torchrun or `accelerate launch --multi_gpu`."
+        )
+    if arguments.eval_strategy != "no" and not validates:
+        raise AtomError(
+            "There is too little data to hold any out for validation. Pass --eval_data."
+        )
+    if arguments.n_gpu > 1:
+        note("Using one GPU. To use them all, start the run with `accelerate launch --multi_gpu`.")
+        arguments._n_gpu = 1  # DataParallel cannot split a packed batch
+    return arguments

@@ -1,0 +1,1 @@
+"""Files -> records -> token ids and labels -> batches."""

@@ -1,0 +1,84 @@
+"""Documents and examples to token ids, with labels from boundaries that are already known."""
+
+import json
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from tokenizers import Tokenizer
+
+from atom_hf.modeling.prompts import leading_ids, open_sequence
+from atom_hf.training.data.documents import Passage
+from atom_hf.training.data.examples import Example
+
+
+class Labelled(NamedTuple):
+    ids: list[int]
+    trained: list[bool] | None = None  # None: every token
+
+
+class Encoder:
+    """Encodes in batches, which the tokenizer spreads over the cores."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.specification = tokenizer.backend_tokenizer.to_str()
+        self.leading, self.end = leading_ids(tokenizer), tokenizer.eos_token_id
+        self.backends: dict[tuple[bool, bool], Tokenizer] = {}
+
+    def passages(self, passages: list[Passage]) -> list[Labelled]:
+        encoded = self._encode([(passage.text, passage.opens, False) for passage in passages])
+        return [
+            Labelled(self.leading * passage.opens + ids + [self.end] * passage.closes)
+            for passage, ids in zip(passages, encoded, strict=True)
+        ]
+
+    def examples(self, examples: list[Example]) -> list[Labelled]:
+        # Encoded apart, so the prompt has the same ids here as at inference.
+        requests = [
+            (segment.text, index == 0, segment.markup)
+            for example in examples
+            for index, segment in enumerate(example.segments)
+        ]
+        encoded, results = iter(self._encode(requests)), []
+        for example in examples:
+            ids = open_sequence(next(encoded), self.leading, self.end)
+            trained = [False] * len(ids)
+            for segment in example.segments[1:]:
+                more = next(encoded) + [self.end] * segment.trained
+                ids, trained = ids + more, trained + [segment.trained] * len(more)
+            results.append(Labelled(ids, trained))
+        return results
+
+    def _encode(self, requests: list[tuple[str, bool, bool]]) -> list[list[int]]:
+        """Each request is (text, whether it opens a sequence, whether it is markup)."""
+        groups = defaultdict(list)
+        for index, (_, opens, markup) in enumerate(requests):
+            groups[opens, markup].append(index)
+        results: list[list[int]] = [[]] * len(requests)
+        for mode, indices in groups.items():
+            texts = [requests[index][0] for index in indices]
+            encodings = self._backend(*mode).encode_batch_fast(texts, add_special_tokens=False)
+            for index, encoding in zip(indices, encodings, strict=True):
+                results[index] = encoding.ids
+        return results
+
+    def _backend(self, opens: bool, markup: bool) -> Tokenizer:
+        if (opens, markup) not in self.backends:
+            parts = json.loads(self.specification) | {"padding": None, "truncation": None}
+            if not opens:
+                for stage in ("normalizer", "pre_tokenizer"):
+                    parts[stage] = _without_prefix(parts[stage])
+            backend = self.backends[opens, markup] = Tokenizer.from_str(json.dumps(parts))
+            backend.encode_special_tokens = not markup
+        return self.backends[opens, markup]
+
+
+def _without_prefix(stage: Any) -> Any:
+    """A tokenizer stage that adds no space before its text, as text that continues needs."""
+    if isinstance(stage, list):
+        return [_without_prefix(item) for item in stage]
+    if not isinstance(stage, dict):
+        return stage
+    if stage.get("type") == "Prepend":
+        return {"type": "Sequence", "normalizers": []}
+    off = {"add_prefix_space": False, "prepend_scheme": "never"}
+    return {key: off.get(key, _without_prefix(value)) for key, value in stage.items()}

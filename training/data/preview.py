@@ -1,0 +1,28 @@
+"""Shows a few records as the model will see them."""
+
+from collections import Counter
+from itertools import groupby, islice
+from operator import itemgetter
+from typing import Any
+
+from atom_hf.modeling.errors import AtomError
+from atom_hf.training.data.sources import Source
+from atom_hf.training.data.store import labelled_records
+
+RECORDS = 3
+
+
+def preview(source: Source, tokenizer: Any, example_limit: int | None) -> str:
+    """The first records of a source, decoded, with the trained tokens between [[ and ]]."""
+    blocks = []
+    counts: Counter[str] = Counter()
+    for ids, trained in islice(labelled_records(source, tokenizer, example_limit, counts), RECORDS):
+        flags = trained or [True] * len(ids)
+        block = f"--- {len(ids)} tokens, {sum(flags)} trained ---\n"
+        for marked, pairs in groupby(zip(ids, flags, strict=True), itemgetter(1)):
+            text = tokenizer.decode([token for token, _ in pairs])
+            block += f"[[{text}]]" if marked else text
+        blocks.append(block)
+    if not blocks:
+        raise AtomError(f"{source.path} has no usable record (counted: {dict(counts)}).")
+    return "\n".join(blocks)

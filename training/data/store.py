@@ -1,0 +1,175 @@
+"""A source's tokens on disk: written once, in bounded memory, and read through a memory map."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from filelock import FileLock
+from huggingface_hub.constants import HF_HOME
+from tqdm import tqdm
+
+from atom_hf.console import note
+from atom_hf.files import digest, digest_files, new_folder
+from atom_hf.training.data.documents import read_passages
+from atom_hf.training.data.encoding import Encoder, Labelled
+from atom_hf.training.data.examples import conversation_template, read_examples
+from atom_hf.training.data.sources import Source
+
+BATCH_CHARACTERS = 2**20
+T = TypeVar("T")
+
+
+class Store:
+    """Records lie end to end in `tokens`. A record is an example, a document or a part of one."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.summary = json.loads((folder / "summary.json").read_text())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (self.folder,)  # loader workers map the files again instead of copying them
+
+    def _map(self, name: str, dtype: Any) -> np.ndarray:
+        path = self.folder / name
+        return np.memmap(path, dtype, "r") if path.stat().st_size else np.empty(0, dtype)
+
+    @cached_property
+    def tokens(self) -> np.ndarray:
+        return self._map("tokens", self.summary["dtype"])
+
+    @cached_property
+    def trained(self) -> np.ndarray:
+        """Whether each token carries loss. Empty for documents, where all do."""
+        return self._map("trained", np.bool_)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self._map("lengths", np.int64)
+
+    @property
+    def hashes(self) -> np.ndarray:
+        return self._map("hashes", np.uint64)
+
+    def is_whole(self) -> bool:
+        sizes = self.summary["sizes"].items()
+        files = {file.name: file.stat().st_size for file in self.folder.iterdir()}
+        return all(files.get(name) == size for name, size in sizes)
+
+
+def cached(name: str, key: object, build: Callable[[Path], None]) -> Path:
+    """A cache folder, built by one process if it is absent. A change of this code rebuilds it."""
+    here = Path(__file__).resolve().parent
+    code = digest_files([*sorted(here.glob("*.py")), here.parents[1] / "modeling" / "prompts.py"])
+    root = Path(os.environ.get("ATOM_HF_CACHE") or Path(HF_HOME, "atom-hf"))
+    folder = root / f"{name}-{digest(key, code)[:24]}"
+    root.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            for abandoned in root.glob(f".{folder.name}.*.partial"):
+                shutil.rmtree(abandoned)
+            with new_folder(folder) as staging:
+                build(staging)
+    return folder
+
+
+def open_store(source: Source, tokenizer: Any, example_limit: int | None = None) -> Store:
+    """The documents of a source or, given their length limit, its instruction examples."""
+    encoder = Encoder(tokenizer)
+    template = example_limit and conversation_template(tokenizer)
+    vocabulary = (encoder.specification, encoder.leading, encoder.end)
+    key = (source.identity(), vocabulary, template, example_limit)
+
+    def build(folder: Path) -> None:
+        note(f"Tokenising {source.path}")
+        counts: Counter[str] = Counter()
+        records = labelled_records(source, tokenizer, example_limit, counts)
+        _write(folder, records, counts, "uint16" if len(tokenizer) <= 2**16 else "uint32")
+
+    store = Store(cached("tokens", key, build))
+    if not store.is_whole():
+        shutil.rmtree(store.folder)
+        store = Store(cached("tokens", key, build))
+    return store
+
+
+def labelled_records(
+    source: Source, tokenizer: Any, example_limit: int | None, counts: Counter[str]
+) -> Iterator[Labelled]:
+    """The usable records, up to the source's limits. `counts` says what became of its rows."""
+    encoder, dropped = Encoder(tokenizer), Counter[str]()
+    items: Iterator[Any]
+    if example_limit:
+        items = read_examples(source, tokenizer, dropped)
+        pairs = _encoded(
+            items, lambda item: sum(len(s.text) for s in item.segments), encoder.examples
+        )
+    else:
+        items = read_passages(source, dropped)
+        pairs = _encoded(items, lambda item: len(item.text), encoder.passages)
+    for item, record in pairs:
+        counts["read"] += 1 if example_limit else item.closes
+        if example_limit and len(record.ids) > example_limit:
+            counts["too long"] += 1
+        else:
+            counts["tokens"] += len(record.ids)
+            if example_limit:
+                counts[item.kind] += 1
+            yield record
+        if counts["read"] == source.records or counts["tokens"] >= (source.tokens or np.inf):
+            break
+    counts += dropped
+
+
+def _encoded(
+    items: Iterator[T], size: Callable[[T], int], encode: Callable[[list[T]], list[Labelled]]
+) -> Iterator[tuple[T, Labelled]]:
+    """Reading and writing go on while the tokenizer, which releases the GIL, does the next batch."""
+    with ThreadPoolExecutor(1) as pool:
+        previous: list[T] = []
+        pending = pool.submit(encode, previous)
+        for batch in chain(_batches(items, size), [[]]):
+            finished, pending = pending, pool.submit(encode, batch)
+            yield from zip(previous, finished.result(), strict=True)
+            previous = batch
+
+
+def _batches(items: Iterator[T], size: Callable[[T], int]) -> Iterator[list[T]]:
+    batch: list[T] = []
+    total, limit = 0, 2**14  # small at first, so that a small budget reads little
+    for item in items:
+        batch.append(item)
+        if (total := total + size(item) + 64) >= limit:
+            yield batch
+            batch, total, limit = [], 0, min(2 * limit, BATCH_CHARACTERS)
+    yield batch
+
+
+def _write(folder: Path, records: Iterable[Labelled], counts: Counter[str], dtype: str) -> None:
+    names = ("tokens", "trained", "lengths", "hashes")
+    with ExitStack() as stack:
+        files = [stack.enter_context((folder / name).open("wb")) for name in names]
+        bar = stack.enter_context(tqdm(unit=" tokens", unit_scale=True, leave=False, disable=None))
+        for ids, trained in records:
+            tokens, mask = np.array(ids, dtype).tobytes(), bytes(trained or ())
+            name = hashlib.sha256(tokens + mask).digest()[:8]
+            parts = (tokens, mask, np.int64(len(ids)).tobytes(), name)
+            for file, part in zip(files, parts, strict=True):
+                file.write(part)
+            bar.update(len(ids))
+    summary = {
+        "dtype": dtype,
+        "counts": counts,
+        "fingerprint": digest_files([folder / "hashes"]),
+        "sizes": {name: (folder / name).stat().st_size for name in names},
+    }
+    (folder / "summary.json").write_text(json.dumps(summary))

@@ -1,0 +1,108 @@
+"""What the machine offers, and the settings that follow from it."""
+
+import ctypes
+import os
+import platform
+import shutil
+import sysconfig
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from atom_hf.modeling.errors import AtomError
+
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+def device_type(given: dict[str, Any]) -> str:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    told = given.get("use_cpu") or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
+    return "cpu" if told or accelerator is None else accelerator.type
+
+
+def processes() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def is_sharded(given: dict[str, Any]) -> bool:
+    return bool(given.get("fsdp")) or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+
+
+def choose_precision(device: str, given: dict[str, Any]) -> str:
+    """bf16 where the hardware has it, fp16 with loss scaling on older GPUs, otherwise fp32."""
+    launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+    asked = [name for name in ("bf16", "fp16") if given.get(name)]
+    if len(asked) > 1:
+        raise AtomError("Give --bf16 or --fp16, not both.")
+    if asked or "bf16" in given or "fp16" in given:
+        precision = asked[0] if asked else "fp32"
+    elif launched != "no":
+        precision = launched
+    elif device == "cuda":
+        capability = torch.cuda.get_device_capability()[0]
+        precision = "bf16" if capability >= 8 else "fp16" if capability == 7 else "fp32"
+    else:
+        precision = "bf16" if device == "cpu" and cpu_has_bf16() else "fp32"
+    if precision == "fp16" and device == "cpu":
+        raise AtomError("fp16 needs a GPU. On a CPU, pass --bf16 true or --bf16 false (fp32).")
+    return precision
+
+
+def cpu_has_bf16() -> bool:
+    # Torch also runs bf16 without these instructions, by emulation that is slower than fp32.
+    features = torch.cpu.get_capabilities()
+    return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+
+
+def can_compile(device: str) -> bool:
+    """Whether the tools that `torch.compile` calls are installed."""
+    has_headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+    if not (has_headers and shutil.which(os.environ.get("CXX", "g++"))):
+        return False
+    if device == "cuda":
+        return bool(find_spec("triton")) and torch.cuda.get_device_capability()[0] >= 7
+    return device == "cpu" and platform.system() == "Linux"
+
+
+def tune_cpu(threads: int | None) -> None:
+    # `accelerate launch` sets OMP_NUM_THREADS to 1 unless told otherwise, idling the other cores.
+    launched = "ACCELERATE_MIXED_PRECISION" in os.environ or processes() > 1
+    if not threads and launched and torch.get_num_threads() == 1:
+        cores = psutil.cpu_count(logical=False) or 1
+        if hasattr(os, "sched_getaffinity"):
+            cores = min(cores, len(os.sched_getaffinity(0)))
+        threads = max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    if threads:
+        torch.set_num_threads(threads)
+    # By default glibc returns every large tensor to the system, and the next step pays page
+    # faults to get it back.
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_MAX, 0)
+        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def micro_batch_tokens(device: str, config: Any) -> int:
+    """How many tokens to pass through the model at once."""
+    if device != "cuda":
+        return 1024  # fills the cores, and more would fall out of their caches
+    # Bytes per token of the 16-bit activations that the layers keep, with room to spare.
+    per_token = (
+        config.num_hidden_layers * 8 * (6 * config.hidden_size + 2 * config.intermediate_size)
+    )
+    return max(1024, torch.cuda.get_device_properties().total_memory // 2 // per_token)
+
+
+def describe_hardware(device: str) -> dict[str, Any]:
+    cpu = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    return {
+        "device": device,
+        "name": torch.cuda.get_device_name() if device == "cuda" else cpu,
+        "threads": torch.get_num_threads(),
+        "processes": processes(),
+        "memory_gb": round(psutil.virtual_memory().total / 2**30, 1),
+        "system": platform.platform(),
+    }

@@ -1,0 +1,257 @@
+"""One run, from its settings to a finished model."""
+
+import dataclasses
+import shutil
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import PartialState
+from safetensors import SafetensorError
+from transformers import PrinterCallback, ProgressCallback
+
+from atom_hf.console import note
+from atom_hf.files import new_folder
+from atom_hf.formats import adapters
+from atom_hf.loading import BUNDLED, BUNDLED_FOLDER
+from atom_hf.modeling.errors import AtomError
+from atom_hf.modeling.generation import generate_text
+from atom_hf.modeling.prompts import STORY, chat_template
+from atom_hf.training import hardware, models
+from atom_hf.training.arguments import check_launch, training_arguments
+from atom_hf.training.checkpoints import Checkpointer, checkpoint_folders, is_complete, step_of
+from atom_hf.training.data.corpus import Data, prepare
+from atom_hf.training.data.examples import conversation_template
+from atom_hf.training.data.preview import preview
+from atom_hf.training.data.sources import EXAMPLES, Source
+from atom_hf.training.plan import Plan, make_plan, sequence_length
+from atom_hf.training.progress import Progress, draw_curve
+from atom_hf.training.record import new_record, resolved_recipe
+from atom_hf.training.run_folder import STAGING, RunFolder
+from atom_hf.training.settings import Settings, parse_settings
+from atom_hf.training.trainer import AtomTrainer, packed_forward
+
+KEPT_CHECKPOINTS = 2
+
+
+def train(task: str, arguments: Sequence[str]) -> None:
+    """Runs `pretrain` or `sft` with these command-line arguments."""
+    settings = _with_default_inputs(parse_settings(task, arguments))
+    given, seed = settings.trainer, settings.trainer.get("seed", 42)
+    folder = RunFolder(Path(given.get("output_dir", f"runs/{task}")).expanduser())
+    check_launch(given)
+    if not settings.preview:
+        _check_output(settings, folder)
+
+    sources = _training_sources(settings)
+    eval_sources = [source.pinned() for source in settings.sources(settings.eval_data, False)]
+    start = (
+        models.from_scratch(settings, sources, seed)
+        if settings.shape
+        else models.from_weights(settings)
+    )
+    length = sequence_length(settings, start.model.config.max_position_embeddings)
+    if settings.preview:
+        for source in sources:
+            print(preview(source, start.tokenizer, length if task == "sft" else None))
+        return
+
+    data_seed = given.get("data_seed", seed)
+    data = prepare(sources, eval_sources, start.tokenizer, length, task == "sft", data_seed)
+    parameters = start.model.num_parameters()
+    plan = make_plan(settings, start.model.config, parameters, len(data.train), data.train.tokens)
+    args = training_arguments(plan, folder.path, validates=len(data.validation) > 0)
+    if args.use_cpu:
+        hardware.tune_cpu(settings.threads)
+    machine = hardware.describe_hardware(args.device.type)
+    recipe = resolved_recipe(settings, plan, data, length)
+    facts = {"parameters": parameters, "tokens": plan.tokens, "hardware": machine}
+    facts["gradient_accumulation_steps"] = args.gradient_accumulation_steps
+    record = new_record(recipe, start.fingerprint, data, facts)
+
+    with ExitStack() as stack:
+        if args.should_save:
+            stack.enter_context(folder.locked())
+            folder.claim(record, recipe, settings.overwrite)
+        PartialState().wait_for_everyone()
+        if (folder.record() or {}).get("finished"):
+            note(f"{folder.path} already holds this run, finished. --overwrite trains it again.")
+            return
+        _keep_template(start, data)
+        trainer = _make_trainer(settings, plan, args, start, data, folder)
+        _announce(trainer, plan, record)
+        with _naming_write_faults(folder.path):
+            _fit(trainer, settings, folder)
+        if args.should_save and not trainer.is_fsdp_enabled:
+            print(_sample(trainer.model, start.tokenizer, data))
+
+
+def _with_default_inputs(settings: Settings) -> Settings:
+    if not settings.data and settings.task == "pretrain":
+        raise AtomError("Give --data: text files, a folder or a hub data set. See --help.")
+    if not settings.model and not settings.shape:
+        start = {"model": BUNDLED} if settings.task == "sft" else {"shape": "mini"}
+        settings = dataclasses.replace(settings, **start)  # type: ignore[arg-type]
+    return dataclasses.replace(settings, data=settings.data or [EXAMPLES])
+
+
+def _check_output(settings: Settings, folder: RunFolder) -> None:
+    for origin in filter(None, (settings.model, settings.tokenizer)):
+        path, output = Path(origin).expanduser().resolve(), folder.path.resolve()
+        within = path.is_relative_to(output) and settings.overwrite
+        if path.exists() and (path == output or within):
+            raise AtomError(f"The run starts from {origin}. Choose an --output_dir outside it.")
+    if not settings.overwrite:
+        folder.refuse_strangers()
+
+
+def _training_sources(settings: Settings) -> list[Source]:
+    sources = settings.sources(settings.data)
+    for index, source in enumerate(sources):
+        # A stream may be endless, so it is read only as far as the run needs.
+        if source.streaming and source.on_hub and not (source.tokens or source.records):
+            if not settings.max_tokens and not settings.preview:
+                raise AtomError(f"Streaming {source.path} needs a budget. Pass --max_tokens.")
+            share = settings.max_tokens and settings.max_tokens // len(sources)
+            sources[index] = dataclasses.replace(source, tokens=share)
+    return [source.pinned() for source in sources]
+
+
+def _keep_template(start: models.Start, data: Data) -> None:
+    """Has the tokenizer carry the template that the model is about to learn."""
+    kinds = {kind for item in data.reports if item["role"] == "train" for kind in item["counts"]}
+    is_bare_atom = start.model.config.model_type == "atom" and not start.tokenizer.chat_template
+    if "chat" in kinds:
+        start.tokenizer.chat_template = conversation_template(start.tokenizer)
+    elif "story" in kinds or is_bare_atom:
+        start.tokenizer.chat_template = chat_template(STORY)
+
+
+def _make_trainer(
+    settings: Settings, plan: Plan, args: Any, start: models.Start, data: Data, folder: RunFolder
+) -> AtomTrainer:
+    model = start.model
+    if settings.shape and plan.optimizer == "muon":
+        models.initialise_for_muon(model)
+    if settings.model and settings.lora_rank and settings.lora_scale:
+        base = Path(settings.model).expanduser()
+        if start.bundled:  # which a later release may retrain
+            base = folder.path / adapters.BASE_COPY
+            if args.should_save and not base.exists():
+                with new_folder(base) as staging:
+                    shutil.copytree(BUNDLED_FOLDER, staging, dirs_exist_ok=True)
+        name = str(base.resolve()) if start.bundled or base.exists() else settings.model
+        model = models.with_lora(model, settings.lora_rank, settings.lora_scale, name, args.seed)
+
+    def save_extras(target: Path) -> None:
+        start.tokenizer.save_pretrained(target)
+        if settings.lora_rank:
+            adapters.record_base(target, start.fingerprint)
+            (target / "README.md").unlink(missing_ok=True)  # peft's unfilled form
+
+    trainer = AtomTrainer(
+        plan,
+        save_extras,
+        model=model,
+        args=args,
+        train_dataset=data.train,
+        eval_dataset=data.validation,
+    )
+    trainer.remove_callback(ProgressCallback)
+    trainer.remove_callback(PrinterCallback)
+    if args.should_save:
+        trainer.add_callback(Progress(folder.path, lambda: trainer.tokens_seen))
+    return trainer
+
+
+def _announce(trainer: AtomTrainer, plan: Plan, record: dict[str, Any]) -> None:
+    trained, machine = trainer.get_num_trainable_parameters(), record["hardware"]
+    size = f"{record['parameters']:,} parameters"
+    threads = f", {machine['threads']} threads" if machine["device"] == "cpu" else ""
+    note(
+        f"Model     {size}{f', adapter of {trained:,}' * (trained != record['parameters'])}\n"
+        f"Training  {plan.tokens:,} tokens in {plan.steps:,} steps of {plan.batch_size} sequences "
+        f"({plan.steps / plan.steps_per_epoch:.2f} epochs), {plan.optimizer}, "
+        f"rate {trainer.args.learning_rate:.2g}\n"
+        f"Device    {machine['device']} ({machine['name']}{threads}), {plan.precision}"
+        f"{', compiled' * plan.compiled}, {machine['processes']} process(es)"
+    )
+
+
+def _fit(trainer: AtomTrainer, settings: Settings, folder: RunFolder) -> None:
+    args, validates = trainer.args, len(trainer.eval_dataset) > 0
+    checkpointer = Checkpointer(
+        keep=settings.trainer.get("save_total_limit", KEPT_CHECKPOINTS),
+        timed=settings.trainer.get("save_strategy") != "no",
+    )
+    trainer.add_callback(checkpointer)
+    complete = [path for path in checkpoint_folders(folder.path) if is_complete(path)]
+    results = (folder.record() or {}).get("results", {})
+    with ExitStack() as stack:
+        # FSDP and these options hook into the stock forward pass, which takes the same batches.
+        if not (trainer.is_fsdp_enabled or args.label_smoothing_factor or args.use_liger_kernel):
+            llama = trainer.model.get_base_model() if settings.lora_rank else trainer.model
+            checkpointed = bool(args.gradient_checkpointing)
+            stack.enter_context(packed_forward(llama, trainer.plan.compiled, checkpointed))
+        if complete:
+            note(f"Resuming from step {step_of(complete[-1]):,}.")
+        elif settings.model and validates and not trainer.is_fsdp_enabled:
+            results = {"eval_loss_before": trainer.validate()["eval_loss"]}
+            note(f"Validation loss before training: {results['eval_loss_before']:.4f}")
+            if args.should_save:
+                folder.update(results=results)
+        began = time.monotonic()
+        with checkpointer.catching_signals():
+            trainer.train(resume_from_checkpoint=str(complete[-1]) if complete else None)
+        if checkpointer.stop_with:
+            note(f"Saved step {trainer.state.global_step:,}. Run the same command to go on.")
+            sys.exit(128 + checkpointer.stop_with)
+        if trainer.tokens_seen:
+            results["tokens_per_second"] = round(trainer.tokens_seen / (time.monotonic() - began))
+        results |= trainer.evaluate() if validates else {}
+    if args.should_save:
+        shutil.rmtree(folder.path / STAGING, ignore_errors=True)
+    trainer.save_model(str(folder.path / STAGING))
+    if args.should_save:
+        draw_curve(folder.path)
+        folder.land(results)
+        note(f"Saved the model to {folder.path}. A sample:")
+
+
+@contextmanager
+def _naming_write_faults(folder: Path) -> Iterator[None]:
+    """Each library reports a failed write in a way of its own."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise AtomError(
+            "The device ran out of memory. Run again with a lower --per_device_train_batch_size; "
+            "a batch size from --batch_size or a recipe stays as it is."
+        ) from error
+    except Exception as error:
+        from_torch_save = "enforce fail at inline_container" in str(error)
+        if not (
+            isinstance(error, OSError | SafetensorError)
+            or from_torch_save
+            or "os error" in str(error)
+        ):
+            raise
+        raise AtomError(
+            f"Could not write to {folder} ({error}). If the disk is full, free some space and run "
+            "the same command: it goes on from the last complete checkpoint."
+        ) from error
+
+
+def _sample(model: Any, tokenizer: Any, data: Data) -> str:
+    """The model's own continuation of a validation prompt, or of a document's first tokens."""
+    sequence = (data.validation if len(data.validation) else data.train)[0]
+    cut = int(sequence["trained"].argmax()) if "trained" in sequence else 4
+    prompt = tokenizer.decode(sequence["input_ids"][:cut].tolist()).removeprefix(
+        tokenizer.eos_token
+    )
+    settings = {"max_new_tokens": 200 if "trained" in sequence else 80, "temperature": 0.7}
+    return str(generate_text(model.eval(), tokenizer, prompt, **settings, top_k=50, seed=0))

@@ -1,0 +1,105 @@
+"""What a run writes down about itself: enough to repeat it, and to know it again."""
+
+import dataclasses
+import enum
+import platform
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainingArguments
+
+from atom_hf.training.data.corpus import Data
+from atom_hf.training.models import SHAPES
+from atom_hf.training.plan import Plan
+from atom_hf.training.run_folder import FORMAT
+from atom_hf.training.settings import Settings
+
+PACKAGES = ("atom-hf", "torch", "transformers", "accelerate", "tokenizers", "datasets", "peft")
+# The settings that change the weights. Any other may differ when a run is resumed.
+DECISIVE = (
+    "task",
+    "sequence_length",
+    "batch_size",
+    "max_steps",
+    "optimizer",
+    "optim",
+    "optim_args",
+    "learning_rate",
+    "embedding_learning_rate",
+    "lr_scheduler_type",
+    "lr_scheduler_kwargs",
+    "warmup_steps",
+    "weight_decay",
+    "adam_beta1",
+    "adam_beta2",
+    "adam_epsilon",
+    "max_grad_norm",
+    "label_smoothing_factor",
+    "neftune_noise_alpha",
+    "lora_rank",
+    "lora_alpha",
+    "bf16",
+    "fp16",
+    "seed",
+    "data_seed",
+    "dataloader_drop_last",
+)
+# A secret, and what belongs to one machine or one launch.
+LEFT_OUT = ("hub_token", "output_dir", "local_rank", "gradient_accumulation_steps")
+
+
+def resolved_recipe(settings: Settings, plan: Plan, data: Data, length: int) -> dict[str, Any]:
+    """Every setting as it was settled, in the form of a recipe."""
+    recipe: dict[str, Any] = {"task": settings.task}
+    for name in ("model", "shape", "tokenizer"):
+        place = getattr(settings, name)
+        is_path = place and place not in SHAPES and Path(place).expanduser().exists()
+        recipe[name] = str(Path(place).expanduser().absolute()) if is_path else place
+    text = [source.pinned().describe() for source in settings.sources(settings.tokenizer_data)]
+    recipe |= {
+        "tokenizer_data": text,
+        "tokenizer_documents": settings.tokenizer_documents,
+        "special_tokens": settings.special_tokens,
+        "data": [item["source"] for item in data.reports if item["role"] == "train"],
+        "eval_data": [item["source"] for item in data.reports if item["role"] != "train"],
+        "eval_tokens": plan.eval_tokens,
+        "sequence_length": length,
+        "batch_size": plan.batch_size,
+        "optimizer": plan.optimizer,
+        "embedding_learning_rate": plan.embedding_learning_rate,
+        "lora_rank": settings.lora_rank,
+        "lora_alpha": settings.lora_scale,
+    }
+    for item in dataclasses.fields(TrainingArguments):
+        unused = item.name in LEFT_OUT or (item.name == "optim" and plan.optimizer == "muon")
+        if not unused and (item.name in plan.trainer or item.name in DECISIVE):
+            recipe[item.name] = _plain(plan.trainer.get(item.name, item.default))
+    return {name: value for name, value in recipe.items() if value not in (None, [], {})}
+
+
+def new_record(
+    recipe: dict[str, Any], start: str, data: Data, facts: dict[str, Any]
+) -> dict[str, Any]:
+    identity = {name: recipe[name] for name in DECISIVE if name in recipe}
+    identity["starting model"] = start[:16]
+    identity["data"] = [
+        f"{item['fingerprint'][:16]} ({item['counts']['tokens']} tokens)" for item in data.reports
+    ]
+    return {
+        "format": FORMAT,
+        "finished": False,
+        "started": datetime.now(UTC).isoformat(timespec="seconds"),
+        **facts,
+        "versions": {"python": platform.python_version()}
+        | {name: version(name) for name in PACKAGES},
+        "data": data.reports,
+        "identity": identity,
+    }
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return value.value if isinstance(value, enum.Enum) else value

@@ -1,0 +1,121 @@
+"""The output folder: whose it is, what it records, and how the final model lands in it."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from atom_hf.files import flush_to_disk, write_whole
+from atom_hf.formats.adapters import BASE_COPY
+from atom_hf.modeling.errors import AtomError
+from atom_hf.modeling.strict_loading import read_json
+from atom_hf.training.checkpoints import checkpoint_folders, is_complete
+from atom_hf.training.progress import CURVE, LOG
+
+FORMAT = 1
+RECORD = "run.json"
+RECIPE = "recipe.yaml"
+STAGING = ".final"
+# Files by which a folder loads as a model, whoever wrote them.
+MODEL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "adapter_config.json",
+    "adapter_model.safetensors",
+    "model.safetensors*",
+    "model-*-of-*.safetensors",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def record(self) -> dict[str, Any] | None:
+        if not (self.path / RECORD).exists():
+            return None
+        record = read_json(self.path / RECORD)
+        if not isinstance(record, dict) or "identity" not in record:
+            return None
+        if record["format"] > FORMAT:
+            raise AtomError(f"{self.path} was written by a newer atom-hf. Upgrade to open it.")
+        return record
+
+    def refuse_strangers(self) -> None:
+        """The check that needs no data, so that it can come before the slow part."""
+        if self.path.is_file():
+            raise AtomError(f"--output_dir {self.path} is a file.")
+        names = sorted(path.name for path in self.path.glob("[!.]*"))
+        if names and not self.record():
+            raise AtomError(
+                f"{self.path} holds files that are not this run's (such as {names[0]}). Choose "
+                "another --output_dir, or pass --overwrite to write among them."
+            )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.path / ".lock")
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise AtomError(f"Another process is training in {self.path}.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def claim(self, record: dict[str, Any], recipe: dict[str, Any], overwrite: bool) -> None:
+        """Makes the folder this run's, leaving only checkpoints that it can resume from."""
+        earlier = self.record()
+        if earlier and not overwrite:
+            old, new = earlier["identity"], record["identity"]
+            changed = [name for name in sorted(old | new) if old.get(name) != new.get(name)]
+            has_work = earlier["finished"] or checkpoint_folders(self.path)
+            if changed and has_work:
+                details = [f"{name} was {old.get(name)}, now {new.get(name)}" for name in changed]
+                raise AtomError(
+                    f"{self.path} holds a different run: {'; '.join(details[:4])}. Choose another "
+                    "--output_dir, or pass --overwrite to replace it."
+                )
+            if not changed:
+                for checkpoint in checkpoint_folders(self.path):
+                    if not earlier["finished"] and not is_complete(checkpoint):
+                        shutil.rmtree(checkpoint)
+                return
+        self._clear(earlier or {})
+        write_whole(self.path / RECORD, json.dumps(record, indent=2))
+        write_whole(self.path / RECIPE, yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True))
+
+    def _clear(self, earlier: dict[str, Any]) -> None:
+        """Removes an earlier run or model, and nothing else."""
+        for checkpoint in checkpoint_folders(self.path):
+            shutil.rmtree(checkpoint)
+        if earlier:
+            shutil.rmtree(self.path / BASE_COPY, ignore_errors=True)
+        for pattern in (*MODEL_FILES, LOG, CURVE, *earlier.get("files", ())):
+            for file in self.path.glob(Path(pattern).name):
+                file.unlink()
+
+    def update(self, **changes: Any) -> None:
+        write_whole(self.path / RECORD, json.dumps((self.record() or {}) | changes, indent=2))
+
+    def land(self, results: dict[str, Any]) -> None:
+        """Moves the staged model in. The config goes last: until then the folder does not load."""
+        files = sorted(
+            (self.path / STAGING).iterdir(),
+            key=lambda file: file.name in ("config.json", "adapter_config.json"),
+        )
+        flush_to_disk(files)
+        for file in files:
+            file.replace(self.path / file.name)
+        (self.path / STAGING).rmdir()
+        self.update(finished=True, results=results, files=[file.name for file in files])

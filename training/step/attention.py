@@ -1,0 +1,136 @@
+"""Causal attention over sequences that lie end to end, each seeing only itself."""
+
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+QUERY_BLOCK = 128
+# Up to this length the backward pass reuses the probabilities. Past it they would outweigh
+# every other activation, so it computes them again.
+KEPT_LENGTH = 512
+
+
+class Sequences:
+    """Where each sequence of a packed batch lies."""
+
+    def __init__(self, positions: Tensor) -> None:
+        starts = positions == 0
+        bounds = starts.nonzero().flatten()
+        self.lengths: list[int] = bounds.diff(append=bounds.new_tensor([len(positions)])).tolist()
+        # Each token's place in a right-padded [sequences, longest] grid.
+        self.places = (starts.cumsum(0) - 1) * max(self.lengths) + positions
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, batch: Sequences, dropout: float) -> Tensor:
+    """[tokens, heads, head width] in and out. Keys and values may have fewer heads."""
+    if query.device.type == "cpu" and not dropout:
+        return _BlockedAttention.apply(query, key, value, batch.lengths)
+    return fused_attention(query, key, value, batch, dropout)
+
+
+def fused_attention(
+    query: Tensor, key: Tensor, value: Tensor, batch: Sequences, dropout: float
+) -> Tensor:
+    """One call to torch's kernel. Causality hides right padding, so no mask is needed."""
+    count, longest = len(batch.lengths), max(batch.lengths)
+    ragged = count * longest != len(query)
+
+    def grid(tensor: Tensor) -> Tensor:
+        if (groups := query.shape[1] // tensor.shape[1]) > 1:
+            tensor = tensor.repeat_interleave(groups, dim=1)
+        if ragged:
+            empty = tensor.new_zeros(count * longest, *tensor.shape[1:])
+            tensor = empty.index_copy(0, batch.places, tensor)
+        return tensor.unflatten(0, (count, longest)).transpose(1, 2)
+
+    mixed = scaled_dot_product_attention(
+        grid(query), grid(key), grid(value), dropout_p=dropout, is_causal=True
+    )
+    mixed = mixed.transpose(1, 2).flatten(0, 1)
+    return mixed[batch.places] if ragged else mixed
+
+
+class _BlockedAttention(torch.autograd.Function):
+    """Attention as batched matrix products, which on a CPU beat torch's fused kernel.
+
+    A block of queries meets only the keys up to its end, which skips most of the masked half.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, lengths: list[int]) -> Tensor:
+        output = torch.empty_like(query)
+        ctx.lengths, kept = lengths, []
+        for run in _runs(lengths, key.shape[1]):
+            queries, keys, values = run.gather(query), run.gather(key), run.gather(value)
+            for start, end in run.blocks:
+                weights = _probabilities(queries[:, start:end], keys[:, :end])
+                run.scatter(output, start, end, weights @ values[:, :end, 0])
+                kept.append(weights if run.length <= KEPT_LENGTH else None)
+        ctx.save_for_backward(query, key, value, *kept)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:  # type: ignore[override]
+        query, key, value, *kept = ctx.saved_tensors
+        query_grad, key_grad, value_grad = map(torch.empty_like, (query, key, value))
+        scale, saved = query.shape[-1] ** -0.5, iter(kept)
+        for run in _runs(ctx.lengths, key.shape[1]):
+            queries, keys, values, grads = map(run.gather, (query, key, value, output_grad))
+            key_sum, value_sum = (
+                torch.zeros_like(keys[:, :, 0], dtype=torch.float32) for _ in "kv"
+            )
+            for start, end in run.blocks:
+                if (weights := next(saved)) is None:
+                    weights = _probabilities(queries[:, start:end], keys[:, :end])
+                grad = grads[:, start:end].flatten(1, 2)
+                value_sum[:, :end] += weights.mT @ grad
+                score_grad = torch.ops.aten._softmax_backward_data(
+                    grad @ values[:, :end, 0].mT, weights, -1, weights.dtype
+                )
+                run.scatter(query_grad, start, end, (score_grad @ keys[:, :end, 0]).mul_(scale))
+                key_sum[:, :end] += score_grad.mT @ queries[:, start:end].flatten(1, 2)
+            run.scatter(key_grad, 0, run.length, key_sum.mul_(scale))
+            run.scatter(value_grad, 0, run.length, value_sum)
+        return query_grad, key_grad, value_grad, None
+
+
+class _Run:
+    """Neighbouring sequences of one length, which share their matrix products."""
+
+    def __init__(self, offset: int, count: int, length: int, key_heads: int) -> None:
+        self.tokens = slice(offset, offset + count * length)
+        self.count, self.length, self.key_heads = count, length, key_heads
+        starts = range(0, length, QUERY_BLOCK)
+        self.blocks = [(start, min(start + QUERY_BLOCK, length)) for start in starts]
+
+    def _by_head(self, tensor: Tensor) -> Tensor:
+        shape = (self.count, self.length, self.key_heads, -1, tensor.shape[-1])
+        return tensor[self.tokens].reshape(shape).transpose(1, 2)
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        """[sequences * key heads, length, heads per key head, head width]"""
+        return self._by_head(tensor).contiguous().flatten(0, 1)
+
+    def scatter(self, tensor: Tensor, start: int, end: int, block: Tensor) -> None:
+        target = self._by_head(tensor)[:, :, start:end]
+        target.copy_(block.view(target.shape))
+
+
+def _runs(lengths: list[int], key_heads: int) -> list[_Run]:
+    runs, offset = [], 0
+    for length, equal in groupby(lengths):
+        runs.append(_Run(offset, len(list(equal)), length, key_heads))
+        offset = runs[-1].tokens.stop
+    return runs
+
+
+def _probabilities(queries: Tensor, keys: Tensor) -> Tensor:
+    """How the last `rows` positions weigh the keys: [batch, rows * heads per key head, keys]."""
+    batch, rows, groups, width = queries.shape
+    scores = (queries.flatten(1, 2) * width**-0.5) @ keys[:, :, 0].mT
+    future = scores.new_full((rows, rows), -torch.inf).triu_(1)
+    scores.view(batch, rows, groups, -1)[..., -rows:] += future[:, None]
+    return scores.softmax(-1)

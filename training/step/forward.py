@@ -1,0 +1,126 @@
+"""Llama's forward pass for training: on packed sequences, with logits only where there is loss.
+
+It calls the model's own modules, so the weights, LoRA layers and saved files are the stock ones.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from atom_hf.training.step.attention import Sequences, attend
+from atom_hf.training.step.loss import score, summed_loss
+
+IGNORED = -100
+
+
+class PackedForward:
+    """Stands in for a Llama's `forward`, taking the batches of `collate` and returning the loss."""
+
+    def __init__(self, model: Any, compiled: bool = False, checkpointed: bool = False) -> None:
+        self.model, self.checkpointed = model, checkpointed
+        # Half a layer at a time: every layer shares the two graphs, so they compile in seconds.
+        self.eager = (_before_attention, _after_attention, score)
+        self.learning = tuple(map(_compile, self.eager)) if compiled else self.eager
+
+    def __call__(
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor,
+        labels: Tensor,
+        num_items_in_batch: Tensor | int | None = None,
+        **unused: Any,
+    ) -> dict[str, Tensor]:
+        targets = labels[0, 1:]
+        wanted = (targets != IGNORED).nonzero().flatten()
+        hidden = self.hidden_states(input_ids[0], position_ids[0], wanted)
+        total = summed_loss(hidden, self.model.lm_head.weight, targets[wanted], self._parts()[2])
+        return {"loss": total / (len(wanted) if num_items_in_batch is None else num_items_in_batch)}
+
+    def hidden_states(self, ids: Tensor, positions: Tensor, wanted: Tensor) -> Tensor:
+        """What the head sees at the wanted tokens: [wanted, width]."""
+        decoder = self.model.model
+        hidden = decoder.embed_tokens(ids)
+        # [tokens, 1, half a head]: the library repeats each angle for the other half.
+        cos, sin = (
+            table[0, :, None].chunk(2, -1)[0].contiguous()
+            for table in decoder.rotary_emb(hidden, positions[None])
+        )
+        batch = Sequences(positions)
+        # Nothing reads the last layer's output at the other tokens, so most of that layer skips
+        # them, where they are enough to repay the copy.
+        early = len(wanted) < 0.9 * len(ids)
+        for layer in decoder.layers:
+            keep = wanted if early and layer is decoder.layers[-1] else None
+            run: Callable[..., Tensor] = partial(self._layer, layer, cos, sin, batch, keep)
+            hidden = (
+                checkpoint(run, hidden, use_reentrant=False) if self.checkpointed else run(hidden)
+            )
+        return decoder.norm(hidden if early else hidden[wanted])
+
+    def _layer(
+        self,
+        layer: Any,
+        cos: Tensor,
+        sin: Tensor,
+        batch: Sequences,
+        keep: Tensor | None,
+        hidden: Tensor,
+    ) -> Tensor:
+        before, after, _ = self._parts()
+        query, key, value = before(layer, hidden, cos, sin)
+        dropout = layer.self_attn.attention_dropout if layer.training else 0.0
+        mixed = attend(query, key, value, batch, dropout).flatten(1)
+        if keep is not None:
+            hidden, mixed = hidden[keep], mixed[keep]
+        return after(layer, hidden, mixed)
+
+    def _parts(self) -> tuple[Any, ...]:
+        # Evaluation is too short to repay graphs of its own.
+        return self.learning if torch.is_grad_enabled() else self.eager
+
+
+def _before_attention(layer: Any, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    attention = layer.self_attn
+    normed = _normalise(layer.input_layernorm, hidden)
+    query, key, value = (
+        project(normed).unflatten(-1, (-1, attention.head_dim))
+        for project in (attention.q_proj, attention.k_proj, attention.v_proj)
+    )
+    return _rotate(query, cos, sin), _rotate(key, cos, sin), value
+
+
+def _after_attention(layer: Any, hidden: Tensor, mixed: Tensor) -> Tensor:
+    hidden = hidden + layer.self_attn.o_proj(mixed)
+    return hidden + layer.mlp(_normalise(layer.post_attention_layernorm, hidden))
+
+
+def _normalise(norm: Any, hidden: Tensor) -> Tensor:
+    # Cast here, once, or autocast would do it again for each projection.
+    device = hidden.device.type
+    normed: Tensor = norm(hidden)
+    return (
+        normed.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else normed
+    )
+
+
+def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = heads.chunk(2, -1)
+    halves = (first * cos - second * sin, second * cos + first * sin)
+    return torch.cat([half.to(heads.dtype) for half in halves], -1)
+
+
+def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiles once for any number of tokens, which is each tensor's first dimension."""
+    compiled = torch.compile(function)
+
+    def call(*arguments: Any) -> Any:
+        for argument in arguments:
+            if isinstance(argument, Tensor):
+                torch._dynamo.maybe_mark_dynamic(argument, 0)
+        return compiled(*arguments)
+
+    return call

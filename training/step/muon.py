@@ -1,0 +1,81 @@
+"""Muon for the layers' matrices and AdamW for the rest, as one optimizer."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Each step maps a singular value s to a*s + b*s^3 + c*s^5.
+STEPS = [(3.4445, -4.7750, 2.0315)] * 5
+
+
+class Muon(torch.optim.AdamW):
+    """Groups marked `muon` take orthogonalised Nesterov steps; the others are AdamW's.
+
+    Unlike `torch.optim.Muon`, it works on all matrices of one shape at once, in the run's own
+    precision: bf16 without the hardware for it would take longer than the rest of the step.
+    """
+
+    def __init__(self, groups: list[dict[str, Any]], dtype: torch.dtype, **adamw: Any) -> None:
+        super().__init__(groups, **adamw)
+        self.dtype = dtype
+        # A fused AdamW would have the loss scaler leave unscaling and skipping to the step.
+        self._step_supports_amp_scaling = False
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        groups = self.param_groups
+        self.param_groups = [group for group in groups if not group.get("muon")]
+        try:
+            super().step()
+        finally:
+            self.param_groups = groups
+        for group in groups:
+            if group.get("muon"):
+                alike = defaultdict(list)
+                for matrix in group["params"]:
+                    alike[matrix.shape].append(matrix)
+                for matrices in alike.values():
+                    self._update(matrices, group)
+
+    def _update(self, matrices: list[Tensor], group: dict[str, Any]) -> None:
+        rows, columns = matrices[0].shape
+        directions = matrices[0].new_empty(len(matrices), rows, columns, dtype=self.dtype)
+        for matrix, direction in zip(matrices, directions, strict=True):
+            state, gradient = self.state[matrix], matrix.grad
+            assert gradient is not None
+            if not state:
+                # AdamW expects a step count in any state that it loads.
+                state.update(step=torch.zeros(()), momentum=torch.zeros_like(matrix))
+            state["momentum"].lerp_(gradient, 1 - group["momentum"])
+            direction.copy_(gradient.lerp_(state["momentum"], group["momentum"]))
+        # This factor gives every output the same update size, whatever the matrix's shape.
+        rate = group["lr"] * max(1, rows / columns) ** 0.5
+        for matrix, update in zip(matrices, orthogonalise(directions), strict=True):
+            if group["weight_decay"]:
+                matrix.mul_(1 - group["lr"] * group["weight_decay"])
+            matrix.add_(update, alpha=-rate)
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """Moves the singular values of each [rows, columns] matrix near 1, by Newton-Schulz steps."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    matrices = matrices / _norm(matrices)
+    for index, (a, b, c) in enumerate(STEPS):
+        gram = matrices.mT @ matrices if tall else matrices @ matrices.mT
+        scale: Tensor | float = 1.0
+        if index == 0:
+            # The Gram matrix bounds the largest singular value more tightly, which saves a step.
+            bound = _norm(gram) * 1.02
+            gram, scale = gram / bound, bound.rsqrt()
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal(dim1=1, dim2=2).add_(a)
+        if index == 0:
+            factor *= scale
+        matrices = matrices @ factor if tall else factor @ matrices
+    return matrices
+
+
+def _norm(matrices: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp(min=1e-12)

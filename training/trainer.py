@@ -1,0 +1,136 @@
+"""The `Trainer`, with packed batches, token-weighted validation and folders that load alone."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+from transformers import Trainer, TrainerCallback
+from transformers.trainer import TRAINING_ARGS_NAME
+
+from atom_hf.modeling.errors import AtomError
+from atom_hf.training.data.batches import StepSampler, collate
+from atom_hf.training.data.corpus import Corpus
+from atom_hf.training.plan import Plan
+from atom_hf.training.step.forward import IGNORED, PackedForward
+from atom_hf.training.step.muon import Muon
+
+
+class AtomTrainer(Trainer):
+    def __init__(self, plan: Plan, save_extras: Callable[[Path], None], **trainer: Any) -> None:
+        # The tokenizer is kept from the Trainer, which would copy its pad id into the config.
+        super().__init__(**trainer, data_collator=collate)
+        self.plan, self.save_extras = plan, save_extras
+        self.model.config.use_cache = True  # the Trainer turns it off, and would save it so
+        self.tokens_seen = 0
+
+    def get_train_dataloader(self) -> DataLoader[Any]:
+        args = self.args
+        sampler = StepSampler(
+            sequences=len(self.train_dataset),
+            batch_size=self.plan.batch_size,
+            steps_per_epoch=self.plan.steps_per_epoch,
+            steps=self.plan.steps,
+            accumulation=args.gradient_accumulation_steps,
+            processes=args.world_size,
+            process=args.process_index,
+            seed=args.seed if args.data_seed is None else args.data_seed,
+        )
+        self.add_callback(_EpochKeeper(sampler))
+        return DataLoader(
+            self.train_dataset,
+            batch_sampler=sampler,
+            collate_fn=collate,
+            num_workers=args.dataloader_num_workers,
+            prefetch_factor=args.dataloader_prefetch_factor,
+            pin_memory=args.dataloader_pin_memory and args.device.type == "cuda",
+            generator=torch.Generator(),  # or each epoch would draw from dropout's stream
+        )
+
+    def training_step(self, model: Any, inputs: dict[str, Any], *rest: Any) -> torch.Tensor:
+        self.tokens_seen += inputs["input_ids"].numel() * self.args.world_size
+        return super().training_step(model, inputs, *rest)
+
+    def create_optimizer(self, *model: Any) -> Any:
+        if self.plan.optimizer != "muon" or self.optimizer is not None:  # type: ignore[has-type]
+            return super().create_optimizer(*model)
+        args, named = self.args, list(self.model.named_parameters())
+        matrices = [weight for name, weight in named if name.endswith("proj.weight")]
+        others = [weight for name, weight in named if not name.endswith("proj.weight")]
+        self.optimizer = Muon(
+            [
+                {"params": matrices, "muon": True, "momentum": 0.9, "lr": args.learning_rate},
+                {"params": others, "lr": self.plan.embedding_learning_rate, "weight_decay": 0.0},
+            ],
+            dtype=torch.bfloat16 if args.bf16 else torch.float32,
+            weight_decay=args.weight_decay,
+            betas=(args.adam_beta1, args.adam_beta2),
+            eps=args.adam_epsilon,
+            fused=True,
+        )
+        return self.optimizer
+
+    def evaluate(self, *unused: Any, **also_unused: Any) -> dict[str, float]:
+        metrics = self.validate()
+        self.log(dict(metrics))
+        self.control = self.callback_handler.on_evaluate(
+            self.args, self.state, self.control, metrics
+        )  # type: ignore[has-type]
+        return metrics
+
+    @torch.no_grad()
+    def validate(self) -> dict[str, float]:
+        """The mean loss per trained token, which no batch size or process count changes."""
+        args, corpus = self.args, self.eval_dataset
+        chosen = evenly_spaced(corpus, self.plan.eval_tokens)
+        turns = math.ceil(len(chosen) / (args.per_device_eval_batch_size * args.world_size))
+        shares = np.array_split(chosen, turns * args.world_size)
+        total = torch.zeros(2, dtype=torch.float64)
+        self.model.eval()
+        for share in shares[args.process_index :: args.world_size]:
+            batch = self._prepare_inputs(collate([corpus[index] for index in share]))
+            with self.accelerator.autocast():
+                loss = self.model(**batch, num_items_in_batch=1)["loss"]
+            total += torch.tensor([loss.item(), (batch["labels"] != IGNORED).sum().item()])
+        if args.world_size > 1:
+            total = self.accelerator.reduce(total.to(args.device), "sum")
+        summed, tokens = total.tolist()
+        if not math.isfinite(summed):
+            raise AtomError("The validation loss is not finite. Lower --learning_rate.")
+        return {"eval_loss": summed / tokens, "eval_tokens": int(tokens)}
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        super().save_model(output_dir, _internal_call)
+        if self.args.should_save:
+            folder = Path(output_dir or self.args.output_dir)
+            # A pickle that nothing reads, and that would hold --hub_token.
+            (folder / TRAINING_ARGS_NAME).unlink(missing_ok=True)
+            self.save_extras(folder)
+
+
+def evenly_spaced(corpus: Corpus, tokens: int) -> np.ndarray:
+    """Indices of about that many tokens' worth of sequences, or of all if there are fewer."""
+    wanted = min(len(corpus), math.ceil(len(corpus) * tokens / corpus.tokens))
+    return np.arange(wanted) * len(corpus) // wanted
+
+
+@contextmanager
+def packed_forward(llama: Any, compiled: bool, checkpointed: bool) -> Iterator[None]:
+    """Puts the training pass where accelerate, DDP and peft all find it."""
+    llama.forward = PackedForward(llama, compiled, checkpointed)
+    try:
+        yield
+    finally:
+        del llama.forward
+
+
+class _EpochKeeper(TrainerCallback):
+    def __init__(self, sampler: StepSampler) -> None:
+        self.sampler = sampler
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
+        self.sampler.epoch = state.global_step // self.sampler.steps_per_epoch
