@@ -86,7 +86,8 @@ def load_tokenizer(source: str | Path, **options: Any) -> Any:
     try:
         return AutoTokenizer.from_pretrained(source, trust_remote_code=False, **hub)
     except ValueError as error:
-        raise AtomError(f"The tokenizer of {source} cannot be read: {error}") from error
+        names = "tokenizer.json or tokenizer_config.json"
+        raise AtomError(f"{source}: {names} cannot be read: {error}") from error
 
 
 def wrap_tokenizer(backend: Tokenizer, end_id: object = None) -> Any:
@@ -96,7 +97,7 @@ def wrap_tokenizer(backend: Tokenizer, end_id: object = None) -> Any:
         role: name for role, names in SPELLINGS.items() for name in names[::-1] if name in added
     }
     if isinstance(end_id, int):
-        roles["eos_token"] = backend.id_to_token(end_id)
+        roles["eos_token"] = backend.id_to_token(end_id) or ""
     if not roles.get("eos_token"):
         known = ", ".join(SPELLINGS["eos_token"])
         raise AtomError(f"The tokenizer has no end token. It needs one of {known}.")

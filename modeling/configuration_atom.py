@@ -5,6 +5,15 @@ from typing import Any
 from huggingface_hub.dataclasses import strict
 from transformers import LlamaConfig
 
+# As the published Atom checkpoints spell them. Left untranslated, they would be ignored.
+PUBLISHED_KEYS = {
+    "D": "hidden_size",
+    "L": "num_hidden_layers",
+    "H": "num_attention_heads",
+    "T": "max_position_embeddings",
+    "VOCAB": "vocab_size",
+}
+
 
 @strict
 class AtomConfig(LlamaConfig):
@@ -23,6 +32,10 @@ class AtomConfig(LlamaConfig):
     tie_word_embeddings: bool = True
 
     def __post_init__(self, **kwargs: Any) -> None:
+        if kwargs.keys() >= PUBLISHED_KEYS.keys():
+            for key, name in PUBLISHED_KEYS.items():
+                setattr(self, name, kwargs.pop(key))
+            self.intermediate_size = 8 * self.hidden_size // 3 // 64 * 64
         # A save registers only the class being saved. Name all three, and always the local code.
         kwargs["auto_map"] = {
             "AutoConfig": "configuration_atom.AtomConfig",

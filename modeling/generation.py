@@ -29,7 +29,7 @@ def generate_text(
     Settings: max_new_tokens, min_new_tokens, temperature (0 is greedy), top_k, top_p,
     repetition_penalty, seed and stop. Those left out come from the model's generation config.
     """
-    prompts = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
+    prompts: list[Any] = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
     pieces = _start(model, tokenizer, prompts, **settings)
     texts = [[text] if return_full_text else [] for text in prompts]
     for index, piece in pieces:

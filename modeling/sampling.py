@@ -20,7 +20,8 @@ class Sampling:
     def __post_init__(self) -> None:
         for name in ("max_new_tokens", "min_new_tokens", "top_k"):
             value = getattr(self, name)
-            self._require(name, "a whole number from 0", isinstance(value, Integral) and value >= 0)
+            holds = isinstance(value, Integral) and int(value) >= 0
+            self._require(name, "a whole number from 0", holds)
         for name in ("temperature", "top_p", "repetition_penalty"):
             value = getattr(self, name)
             self._require(name, "a finite number", isinstance(value, Real) and math.isfinite(value))

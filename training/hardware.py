@@ -87,13 +87,12 @@ def tune_cpu(threads: int | None) -> None:
 
 def micro_batch_tokens(device: str, config: Any) -> int:
     """How many tokens to pass through the model at once."""
-    if device != "cuda":
-        return 1024  # fills the cores, and more would fall out of their caches
-    # Bytes per token of the 16-bit activations that the layers keep, with room to spare.
-    per_token = (
-        config.num_hidden_layers * 8 * (6 * config.hidden_size + 2 * config.intermediate_size)
-    )
-    return max(1024, torch.cuda.get_device_properties().total_memory // 2 // per_token)
+    # Bytes per token of the activations that the layers keep, with room to spare.
+    width = 6 * config.hidden_size + 2 * config.intermediate_size
+    per_token = 8 * width * config.num_hidden_layers
+    if device == "cuda":
+        return int(torch.cuda.get_device_properties().total_memory // 2 // per_token)
+    return min(2048, 2**30 // per_token)  # more than 2,048 gains nothing on a CPU
 
 
 def describe_hardware(device: str) -> dict[str, Any]:

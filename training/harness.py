@@ -28,6 +28,7 @@ from atom_hf.training.data.corpus import Data, prepare
 from atom_hf.training.data.examples import conversation_template
 from atom_hf.training.data.preview import preview
 from atom_hf.training.data.sources import EXAMPLES, Source
+from atom_hf.training.initialisation import initialise
 from atom_hf.training.plan import Plan, make_plan, sequence_length
 from atom_hf.training.progress import Progress, draw_curve
 from atom_hf.training.record import new_record, resolved_recipe
@@ -136,7 +137,7 @@ def _make_trainer(
 ) -> AtomTrainer:
     model = start.model
     if settings.shape and plan.optimizer == "muon":
-        models.initialise_for_muon(model)
+        initialise(model, data.train)
     if settings.model and settings.lora_rank and settings.lora_scale:
         base = Path(settings.model).expanduser()
         if start.bundled:  # which a later release may retrain
@@ -253,5 +254,8 @@ def _sample(model: Any, tokenizer: Any, data: Data) -> str:
     prompt = tokenizer.decode(sequence["input_ids"][:cut].tolist()).removeprefix(
         tokenizer.eos_token
     )
-    settings = {"max_new_tokens": 200 if "trained" in sequence else 80, "temperature": 0.7}
+    settings: dict[str, Any] = {
+        "max_new_tokens": 200 if "trained" in sequence else 80,
+        "temperature": 0.7,
+    }
     return str(generate_text(model.eval(), tokenizer, prompt, **settings, top_k=50, seed=0))

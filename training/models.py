@@ -109,16 +109,6 @@ def from_scratch(settings: Settings, sources: list[Source], seed: int) -> Start:
     return Start(model, tokenizer, digest(shape))
 
 
-@torch.no_grad()
-def initialise_for_muon(model: Any) -> None:
-    """Each layer starts as the identity, and its inputs at unit scale."""
-    for name, weight in model.named_parameters():
-        if name.endswith(("o_proj.weight", "down_proj.weight")):
-            weight.zero_()
-        elif name.endswith("proj.weight"):
-            weight.normal_(std=0.5 * weight.shape[1] ** -0.5)
-
-
 def with_lora(model: Any, rank: int, alpha: float, base: str, seed: int) -> Any:
     import peft  # slow to import, and most runs do not need it
 

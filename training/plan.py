@@ -13,7 +13,7 @@ from atom_hf.training.settings import Settings
 LONGEST_DEFAULT_WINDOW = 1024
 SFT_EPOCHS = 3
 # Floating-point operations past which compiling repays its cost, by device.
-COMPILE_FROM = {"cpu": 1e14, "cuda": 2e16}
+COMPILE_FROM = {"cpu": 3e13, "cuda": 2e16}
 
 
 @dataclass(frozen=True)
@@ -135,12 +135,14 @@ def _default_rates(settings: Settings, optimizer: str, width: int, steps: int) -
         "lr_scheduler_type": "warmup_stable_decay",
         "lr_scheduler_kwargs": {"decay_type": "linear", "num_decay_steps": 0.7},
         "adam_beta2": 0.95,
+        # At the usual 1e-8, rounding noise in a near-zero gradient becomes a whole step.
+        "adam_epsilon": 1e-6,
     }
     if optimizer == "muon":
         scale = 1 if settings.shape else 0.1
         return schedule | {
             "learning_rate": 0.01 * scale,
-            "embedding_learning_rate": 0.01 * scale,
+            "embedding_learning_rate": 0.003 * scale,
             "warmup_steps": 0,
             "weight_decay": 0.0,
         }

@@ -64,13 +64,15 @@ class Settings:
     tokenizer: str | None = _flag(
         "a folder, repo id or tokenizer.json; from scratch, one is trained"
     )
-    tokenizer_data: Any = _flag(
+    tokenizer_data: list[Any] | None = _flag(
         "text for a new tokenizer (default: --data)", type=_entry, nargs="+"
     )
     tokenizer_documents: int | None = _flag("how many documents a new tokenizer sees", type=count)
-    special_tokens: Any = _flag("special tokens of a new tokenizer", nargs="+")
-    data: Any = _flag("files, folders, globs or hub data sets", type=_entry, nargs="+")
-    eval_data: Any = _flag("validation data (default: 5%% held out)", type=_entry, nargs="+")
+    special_tokens: list[str] | None = _flag("special tokens of a new tokenizer", nargs="+")
+    data: list[Any] | None = _flag("files, folders, globs or hub data sets", type=_entry, nargs="+")
+    eval_data: list[Any] | None = _flag(
+        "validation data (default: 5%% held out)", type=_entry, nargs="+"
+    )
     text_column: str | None = _flag("the column that holds the text")
     encoding: str | None = _flag("the encoding of text files (default: utf-8)")
     dataset_config: str | None = _flag("the configuration of a hub data set")

@@ -14,13 +14,15 @@ from transformers.trainer import TRAINING_ARGS_NAME
 
 from atom_hf.modeling.errors import AtomError
 from atom_hf.training.data.batches import StepSampler, collate
-from atom_hf.training.data.corpus import Corpus
 from atom_hf.training.plan import Plan
 from atom_hf.training.step.forward import IGNORED, PackedForward
 from atom_hf.training.step.muon import Muon
 
 
 class AtomTrainer(Trainer):
+    optimizer: Any
+    control: Any
+
     def __init__(self, plan: Plan, save_extras: Callable[[Path], None], **trainer: Any) -> None:
         # The tokenizer is kept from the Trainer, which would copy its pad id into the config.
         super().__init__(**trainer, data_collator=collate)
@@ -56,15 +58,19 @@ class AtomTrainer(Trainer):
         return super().training_step(model, inputs, *rest)
 
     def create_optimizer(self, *model: Any) -> Any:
-        if self.plan.optimizer != "muon" or self.optimizer is not None:  # type: ignore[has-type]
+        if self.plan.optimizer != "muon" or self.optimizer is not None:
             return super().create_optimizer(*model)
         args, named = self.args, list(self.model.named_parameters())
         matrices = [weight for name, weight in named if name.endswith("proj.weight")]
-        others = [weight for name, weight in named if not name.endswith("proj.weight")]
+        tables = [weight for name, weight in named if "embed" in name or "lm_head" in name]
+        gains = [weight for _, weight in named if weight.ndim == 1]
+        rate = self.plan.embedding_learning_rate or args.learning_rate
         self.optimizer = Muon(
             [
                 {"params": matrices, "muon": True, "momentum": 0.9, "lr": args.learning_rate},
-                {"params": others, "lr": self.plan.embedding_learning_rate, "weight_decay": 0.0},
+                {"params": tables, "lr": rate, "weight_decay": 0.0},
+                # A norm's gains are about 1, so many times an embedding's entries.
+                {"params": gains, "lr": 7 * rate, "weight_decay": 0.0},
             ],
             dtype=torch.bfloat16 if args.bf16 else torch.float32,
             weight_decay=args.weight_decay,
@@ -79,14 +85,14 @@ class AtomTrainer(Trainer):
         self.log(dict(metrics))
         self.control = self.callback_handler.on_evaluate(
             self.args, self.state, self.control, metrics
-        )  # type: ignore[has-type]
+        )
         return metrics
 
     @torch.no_grad()
     def validate(self) -> dict[str, float]:
         """The mean loss per trained token, which no batch size or process count changes."""
         args, corpus = self.args, self.eval_dataset
-        chosen = evenly_spaced(corpus, self.plan.eval_tokens)
+        chosen = corpus.spread(self.plan.eval_tokens)
         turns = math.ceil(len(chosen) / (args.per_device_eval_batch_size * args.world_size))
         shares = np.array_split(chosen, turns * args.world_size)
         total = torch.zeros(2, dtype=torch.float64)
@@ -110,12 +116,6 @@ class AtomTrainer(Trainer):
             # A pickle that nothing reads, and that would hold --hub_token.
             (folder / TRAINING_ARGS_NAME).unlink(missing_ok=True)
             self.save_extras(folder)
-
-
-def evenly_spaced(corpus: Corpus, tokens: int) -> np.ndarray:
-    """Indices of about that many tokens' worth of sequences, or of all if there are fewer."""
-    wanted = min(len(corpus), math.ceil(len(corpus) * tokens / corpus.tokens))
-    return np.arange(wanted) * len(corpus) // wanted
 
 
 @contextmanager

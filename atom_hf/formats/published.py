@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 from transformers import GenerationConfig
 
-from atom_hf.modeling.configuration_atom import AtomConfig
+from atom_hf.modeling.configuration_atom import PUBLISHED_KEYS, AtomConfig
 from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.strict_loading import (
     HUB_OPTIONS,
@@ -19,14 +19,6 @@ from atom_hf.modeling.strict_loading import (
     refuse_misfits,
     weight_files,
 )
-
-CONFIG_KEYS = {
-    "D": "hidden_size",
-    "L": "num_hidden_layers",
-    "H": "num_attention_heads",
-    "T": "max_position_embeddings",
-    "VOCAB": "vocab_size",
-}
 
 
 def story_generation_config(end_id: int) -> GenerationConfig:
@@ -42,7 +34,7 @@ def read_config(source: str | Path, **options: Any) -> dict[str, Any]:
 
 
 def is_published(config: dict[str, Any]) -> bool:
-    return "hidden_size" not in config and bool(config.keys() & CONFIG_KEYS)
+    return "hidden_size" not in config and bool(config.keys() & PUBLISHED_KEYS)
 
 
 def load_any_layout(from_pretrained: Callable[..., Any], source: Any, **options: Any) -> Any:
@@ -54,11 +46,11 @@ def load_any_layout(from_pretrained: Callable[..., Any], source: Any, **options:
         if stored.get("model_type") not in ("atom", "llama"):
             raise AtomError(
                 f"{source} is neither an Atom nor a Llama model: its config.json has model_type "
-                f"{stored.get('model_type')!r} and none of {', '.join(CONFIG_KEYS)}."
+                f"{stored.get('model_type')!r} and none of {', '.join(PUBLISHED_KEYS)}."
             )
         return load_strictly(from_pretrained, source, **options)
     config = _translate_config(source, stored)
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for file in weight_files(source, **options):
         tensors |= load_file(file)
     weights = _translate_weights(source, tensors, config)
@@ -69,16 +61,12 @@ def load_any_layout(from_pretrained: Callable[..., Any], source: Any, **options:
 
 
 def _translate_config(source: str | Path, stored: dict[str, Any]) -> AtomConfig:
-    for key in (*CONFIG_KEYS, "eos_token_id"):
-        if not isinstance(stored.get(key), int) or stored[key] < (key in CONFIG_KEYS):
+    for key in (*PUBLISHED_KEYS, "eos_token_id"):
+        if not isinstance(stored.get(key), int) or stored[key] < (key in PUBLISHED_KEYS):
             raise AtomError(f"{source}: config.json needs a whole number for {key}.")
     if stored["D"] % (2 * stored["H"]):
         raise AtomError(f"{source}: config.json's D must be a multiple of twice H.")
-    return AtomConfig(
-        **{name: stored[key] for key, name in CONFIG_KEYS.items()},
-        intermediate_size=8 * stored["D"] // 3 // 64 * 64,
-        eos_token_id=stored["eos_token_id"],
-    )
+    return AtomConfig(**{key: stored[key] for key in (*PUBLISHED_KEYS, "eos_token_id")})
 
 
 def _translate_weights(

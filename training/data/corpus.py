@@ -1,6 +1,7 @@
 """Chooses the records to train and validate on, and serves them as sequences."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -42,7 +43,7 @@ class Corpus:
         whole, remainder = divmod(int(self._ends[-1]), self.window)
         return whole + (remainder > 1 and (self.keep_remainder or not whole))
 
-    def __getitem__(self, index: int) -> dict[str, np.ndarray]:
+    def __getitem__(self, index: int | np.integer) -> dict[str, np.ndarray]:
         if not self.window:
             store, start, length, _ = self.records[index].item()
             span, source = slice(start, start + length), self.stores[store]
@@ -56,6 +57,16 @@ class Corpus:
             offset, tokens = stop - length, self.stores[store].tokens[start : start + length]
             parts.append(tokens[max(begin - offset, 0) : end - offset])
         return {"input_ids": np.concatenate(parts)}
+
+    def spread(self, tokens: int) -> np.ndarray:
+        """Evenly spaced indices of about that many tokens, or of all if there are fewer."""
+        wanted = min(len(self), math.ceil(len(self) * tokens / self.tokens))
+        return np.arange(wanted) * len(self) // wanted
+
+    def sample(self, tokens: int) -> np.ndarray:
+        """About that many tokens, from whole records all over the corpus."""
+        whole = dataclasses.replace(self, window=None)
+        return np.concatenate([whole[index]["input_ids"] for index in whole.spread(tokens)])
 
 
 @dataclass(frozen=True)

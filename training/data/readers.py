@@ -68,9 +68,10 @@ def read_file(path: Path, schema: Schema, encoding: str) -> Iterator[Row]:
     try:
         yield from READERS[suffix](path, schema, encoding)
     except UnicodeError as error:
+        line, name = _undecodable_line(path, encoding), encoding.removesuffix("-sig")
         raise AtomError(
-            f"{path}, line {_undecodable_line(path, encoding)} is not {encoding.removesuffix('-sig')}"
-            " text. Pass --encoding, such as --encoding cp1252 or --encoding utf-16."
+            f"{path}, line {line} is not {name} text. Pass --encoding, such as --encoding cp1252 "
+            "or --encoding utf-16."
         ) from error
     except (EOFError, OSError, lzma.LZMAError, zlib.error) as error:
         raise AtomError(f"{path} cannot be read, or is cut short: {error}.") from error

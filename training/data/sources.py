@@ -47,7 +47,7 @@ class Source:
     @classmethod
     def parse(cls, entry: Any, **defaults: Any) -> "Source":
         """From a path, or a mapping of the fields above."""
-        given = dict(entry) if isinstance(entry, dict) else {"path": str(entry)}
+        given: dict[str, Any] = dict(entry) if isinstance(entry, dict) else {"path": str(entry)}
         names = [field.name for field in dataclasses.fields(cls)]
         if given.keys() - names or "path" not in given:
             raise AtomError(f"The source {entry} needs a path, and takes only {', '.join(names)}.")

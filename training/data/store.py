@@ -41,7 +41,9 @@ class Store:
 
     def _map(self, name: str, dtype: Any) -> np.ndarray:
         path = self.folder / name
-        return np.memmap(path, dtype, "r") if path.stat().st_size else np.empty(0, dtype)
+        if not path.stat().st_size:
+            return np.empty(0, dtype)
+        return np.asarray(np.memmap(path, dtype, "r"))  # a plain view is much faster to slice
 
     @cached_property
     def tokens(self) -> np.ndarray:
@@ -108,6 +110,7 @@ def labelled_records(
     """The usable records, up to the source's limits. `counts` says what became of its rows."""
     encoder, dropped = Encoder(tokenizer), Counter[str]()
     items: Iterator[Any]
+    pairs: Iterator[tuple[Any, Labelled]]
     if example_limit:
         items = read_examples(source, tokenizer, dropped)
         pairs = _encoded(
@@ -133,7 +136,7 @@ def labelled_records(
 def _encoded(
     items: Iterator[T], size: Callable[[T], int], encode: Callable[[list[T]], list[Labelled]]
 ) -> Iterator[tuple[T, Labelled]]:
-    """Reading and writing go on while the tokenizer, which releases the GIL, does the next batch."""
+    """Reading and writing go on while the tokenizer, which frees the GIL, does the next batch."""
     with ThreadPoolExecutor(1) as pool:
         previous: list[T] = []
         pending = pool.submit(encode, previous)

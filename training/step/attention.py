@@ -1,6 +1,6 @@
 """Causal attention over sequences that lie end to end, each seeing only itself."""
 
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
 
 import torch
@@ -62,37 +62,42 @@ class _BlockedAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, lengths: list[int]) -> Tensor:
         output = torch.empty_like(query)
-        ctx.lengths, kept = lengths, []
-        for run in _runs(lengths, key.shape[1]):
+        ctx.runs, ctx.key_shape = _runs(lengths, key.shape[1]), key.shape
+        saved: list[Tensor | None] = []
+        for run in ctx.runs:
             queries, keys, values = run.gather(query), run.gather(key), run.gather(value)
+            saved += queries, keys, values
             for start, end in run.blocks:
                 weights = _probabilities(queries[:, start:end], keys[:, :end])
                 run.scatter(output, start, end, weights @ values[:, :end, 0])
-                kept.append(weights if run.length <= KEPT_LENGTH else None)
-        ctx.save_for_backward(query, key, value, *kept)
+                saved.append(weights if run.length <= KEPT_LENGTH else None)
+        ctx.save_for_backward(*saved)
         return output
 
     @staticmethod
-    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:  # type: ignore[override]
-        query, key, value, *kept = ctx.saved_tensors
-        query_grad, key_grad, value_grad = map(torch.empty_like, (query, key, value))
-        scale, saved = query.shape[-1] ** -0.5, iter(kept)
-        for run in _runs(ctx.lengths, key.shape[1]):
-            queries, keys, values, grads = map(run.gather, (query, key, value, output_grad))
-            key_sum, value_sum = (
-                torch.zeros_like(keys[:, :, 0], dtype=torch.float32) for _ in "kv"
-            )
+    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        output_grad = output_grad.contiguous()
+        query_grad = torch.empty_like(output_grad)
+        key_grad, value_grad = (output_grad.new_empty(ctx.key_shape) for _ in range(2))
+        scale, saved = output_grad.shape[-1] ** -0.5, iter(ctx.saved_tensors)
+        for run in ctx.runs:
+            queries, keys, values = islice(saved, 3)
+            grads = run.gather(output_grad)
             for start, end in run.blocks:
+                block = queries[:, start:end]
                 if (weights := next(saved)) is None:
-                    weights = _probabilities(queries[:, start:end], keys[:, :end])
+                    weights = _probabilities(block, keys[:, :end])
                 grad = grads[:, start:end].flatten(1, 2)
-                value_sum[:, :end] += weights.mT @ grad
                 score_grad = torch.ops.aten._softmax_backward_data(
-                    grad @ values[:, :end, 0].mT, weights, -1, weights.dtype
+                    (grad * scale) @ values[:, :end, 0].mT, weights, -1, weights.dtype
                 )
-                run.scatter(query_grad, start, end, (score_grad @ keys[:, :end, 0]).mul_(scale))
-                key_sum[:, :end] += score_grad.mT @ queries[:, start:end].flatten(1, 2)
-            run.scatter(key_grad, 0, run.length, key_sum.mul_(scale))
+                run.scatter(query_grad, start, end, score_grad @ keys[:, :end, 0])
+                if end == run.length:
+                    key_sum, value_sum = score_grad.mT @ block.flatten(1, 2), weights.mT @ grad
+                else:
+                    key_sum[:, :end] += score_grad.mT @ block.flatten(1, 2)
+                    value_sum[:, :end] += weights.mT @ grad
+            run.scatter(key_grad, 0, run.length, key_sum)
             run.scatter(value_grad, 0, run.length, value_sum)
         return query_grad, key_grad, value_grad, None
 
@@ -103,7 +108,7 @@ class _Run:
     def __init__(self, offset: int, count: int, length: int, key_heads: int) -> None:
         self.tokens = slice(offset, offset + count * length)
         self.count, self.length, self.key_heads = count, length, key_heads
-        starts = range(0, length, QUERY_BLOCK)
+        starts = reversed(range(0, length, QUERY_BLOCK))  # the first block meets every key
         self.blocks = [(start, min(start + QUERY_BLOCK, length)) for start in starts]
 
     def _by_head(self, tensor: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ class PackedForward:
     def __init__(self, model: Any, compiled: bool = False, checkpointed: bool = False) -> None:
         self.model, self.checkpointed = model, checkpointed
         # Half a layer at a time: every layer shares the two graphs, so they compile in seconds.
-        self.eager = (_before_attention, _after_attention, score)
+        self.eager: tuple[Any, ...] = (_before_attention, _after_attention, score)
         self.learning = tuple(map(_compile, self.eager)) if compiled else self.eager
 
     def __call__(

@@ -11,11 +11,14 @@ Score = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 def score(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Each token's loss, and its gradient with respect to the logits. Computed in fp32."""
-    log_probabilities = logits.log_softmax(-1, dtype=torch.float32)
-    losses = -log_probabilities.gather(1, targets[:, None])
-    gradient = log_probabilities.exp_().to(logits.dtype)
-    # p - 1 from the loss itself: a rounded p would lose it where the model is sure.
-    return losses, gradient.scatter_(1, targets[:, None], (-losses).expm1().to(logits.dtype))
+    probabilities = logits.softmax(-1, dtype=torch.float32)
+    chosen = probabilities.gather(1, targets[:, None])
+    # Subtract before rounding, or the gradient would vanish where the model is nearly sure.
+    gradient = probabilities.to(logits.dtype).scatter_(
+        1, targets[:, None], (chosen - 1).to(logits.dtype)
+    )
+    # A token's loss saturates at 87 nats, where fp32 ends. Its gradient stays right.
+    return -chosen.clamp(min=torch.finfo(torch.float32).tiny).log(), gradient
 
 
 def summed_loss(hidden: Tensor, head: Tensor, targets: Tensor, scorer: Score = score) -> Tensor:
@@ -49,13 +52,13 @@ class _HeadLoss(torch.autograd.Function):
             if head_grad is not None:
                 # In slices, because adding across dtypes makes a temporary copy.
                 for part, columns in zip(
-                    head_grad.split(8192), gradient.split(8192, 1), strict=True
+                    head_grad.split(2048), gradient.split(2048, 1), strict=True
                 ):
                     part += columns.T @ chunk
         ctx.gradients = hidden_grad, head_grad
         return total
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
         return *(None if grad is None else grad.mul_(scale) for grad in gradients), None, None, None

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Each step maps a singular value s to a*s + b*s^3 + c*s^5.
-STEPS = [(3.4445, -4.7750, 2.0315)] * 5
+# Each step maps a singular value s to a*s + b*s^3 + c*s^5. Each is the minimax fit to 1 on
+# what the one before leaves, and together they take [0.01, 1] to within 0.29 of 1. The usual five
+# steps reach the same loss.
+STEPS = [(7.872, -21.7533, 15.5879), (3.6213, -2.6587, 0.513), (2.6749, -1.9562, 0.4369)]
 
 
 class Muon(torch.optim.AdamW):
