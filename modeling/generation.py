@@ -1,6 +1,7 @@
 """Text in, text out: tokenising, stop strings, streaming and the sliding window."""
 
 import random
+import re
 from collections.abc import Iterator, Sequence
 from numbers import Integral
 from typing import Any
@@ -79,6 +80,8 @@ def _start(
         raise AtomError(f"stop must be a non-empty string or a list of them, not {stop!r}.")
     if wrong := [type(text).__name__ for text in prompts if not isinstance(text, str)]:
         raise AtomError(f"prompt must be a string, not {wrong[0]}.")
+    if any(re.search("[\ud800-\udfff]", text) for text in prompts):
+        raise AtomError("prompt holds half a character, or bytes that are not UTF-8.")
     if seed is None:
         seed = int(torch.randint(2**62, ())) if sampling.temperature else 0
     elif not isinstance(seed, Integral):

@@ -4,7 +4,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainingArguments
+import torch
+from transformers import Trainer, TrainingArguments, get_scheduler
+from transformers.integrations import get_reporting_integration_callbacks
 
 from atom_hf.console import note
 from atom_hf.modeling.errors import AtomError
@@ -50,6 +52,7 @@ def training_arguments(plan: Plan, output: Path, validates: bool) -> Any:
         arguments = TrainingArguments(**defaults | given | fixed)
     except ValueError as error:
         raise AtomError(str(error)) from error
+    _try_out(arguments)
     if arguments.world_size != hardware.processes():
         raise AtomError(
             f"{hardware.processes()} processes were launched but did not join up, so each would "
@@ -63,3 +66,20 @@ def training_arguments(plan: Plan, output: Path, validates: bool) -> Any:
         note("Using one GPU. To use them all, start the run with `accelerate launch --multi_gpu`.")
         arguments._n_gpu = 1  # DataParallel cannot split a packed batch
     return arguments
+
+
+def _try_out(arguments: Any) -> None:
+    """Builds what the Trainer builds from flags, so that a bad one fails before any work."""
+    flags = "--report_to"
+    try:
+        for callback in get_reporting_integration_callbacks(arguments.report_to):
+            callback()
+        flags = "--optim or its settings"
+        probe = torch.nn.Linear(2, 2, device=arguments.device)
+        kind, options = Trainer.get_optimizer_cls_and_kwargs(arguments, probe)
+        optimizer = kind(probe.parameters(), **options)
+        flags = "--lr_scheduler_type or --lr_scheduler_kwargs"
+        steps = arguments.warmup_steps, arguments.max_steps
+        get_scheduler(arguments.lr_scheduler_type, optimizer, *steps, arguments.lr_scheduler_kwargs)
+    except (ValueError, TypeError, ImportError, RuntimeError) as error:
+        raise AtomError(f"{flags} cannot be used: {str(error).strip()}") from error

@@ -24,6 +24,7 @@ from atom_hf.modeling.errors import AtomError
 # Written last. It lists every file's size, so a torn or partly copied folder is not resumed.
 MANIFEST = "complete.json"
 SECONDS_BETWEEN_SAVES = 300
+SECONDS_AT_RISK = 30  # of training, should saving the final model fail
 
 
 def checkpoint_folders(run: Path) -> list[Path]:
@@ -72,7 +73,10 @@ class Checkpointer(TrainerCallback):
                 signal.signal(number, handler)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
-        due = self.timed and time.monotonic() - self.saved_at > SECONDS_BETWEEN_SAVES
+        patience = (
+            SECONDS_AT_RISK if state.global_step == state.max_steps else SECONDS_BETWEEN_SAVES
+        )
+        due = self.timed and time.monotonic() - self.saved_at > patience
         if args.world_size > 1:  # every process must save, and stop, at the same step
             votes = [due, self.signal == signal.SIGINT, self.signal == signal.SIGTERM]
             due, interrupt, terminate = reduce(torch.tensor(votes, device=args.device).int(), "sum")

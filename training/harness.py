@@ -47,6 +47,8 @@ def train(task: str, arguments: Sequence[str]) -> None:
     check_launch(given)
     if not settings.preview:
         _check_output(settings, folder)
+        if not settings.overwrite:
+            settings = dataclasses.replace(settings, revisions=folder.revisions())
 
     sources = _training_sources(settings)
     eval_sources = [source.pinned() for source in settings.sources(settings.eval_data, False)]
@@ -55,6 +57,11 @@ def train(task: str, arguments: Sequence[str]) -> None:
         if settings.shape
         else models.from_weights(settings)
     )
+    if hardware.is_sharded(given) and start.model.config.model_type == "atom":
+        raise AtomError(
+            "FSDP would save an Atom without its code. Start from a plain Llama "
+            "(`atom-hf export --format llama` writes one), or launch without FSDP."
+        )
     length = sequence_length(settings, start.model.config.max_position_embeddings)
     if settings.preview:
         for source in sources:
@@ -71,6 +78,7 @@ def train(task: str, arguments: Sequence[str]) -> None:
     machine = hardware.describe_hardware(args.device.type)
     recipe = resolved_recipe(settings, plan, data, length)
     facts = {"parameters": parameters, "tokens": plan.tokens, "hardware": machine}
+    facts["precision"], facts["compiled"] = plan.precision, plan.compiled
     facts["gradient_accumulation_steps"] = args.gradient_accumulation_steps
     record = new_record(recipe, start.fingerprint, data, facts)
 
@@ -103,11 +111,9 @@ def _with_default_inputs(settings: Settings) -> Settings:
 def _check_output(settings: Settings, folder: RunFolder) -> None:
     for origin in filter(None, (settings.model, settings.tokenizer)):
         path, output = Path(origin).expanduser().resolve(), folder.path.resolve()
-        within = path.is_relative_to(output) and settings.overwrite
-        if path.exists() and (path == output or within):
+        if path.exists() and path.is_relative_to(output):
             raise AtomError(f"The run starts from {origin}. Choose an --output_dir outside it.")
-    if not settings.overwrite:
-        folder.refuse_strangers()
+    folder.refuse_strangers(settings.overwrite)
 
 
 def _training_sources(settings: Settings) -> list[Source]:
@@ -143,6 +149,7 @@ def _make_trainer(
         if start.bundled:  # which a later release may retrain
             base = folder.path / adapters.BASE_COPY
             if args.should_save and not base.exists():
+                folder.update(keeps_base=True)
                 with new_folder(base) as staging:
                     shutil.copytree(BUNDLED_FOLDER, staging, dirs_exist_ok=True)
         name = str(base.resolve()) if start.bundled or base.exists() else settings.model
@@ -192,7 +199,7 @@ def _fit(trainer: AtomTrainer, settings: Settings, folder: RunFolder) -> None:
     trainer.add_callback(checkpointer)
     complete = [path for path in checkpoint_folders(folder.path) if is_complete(path)]
     results = (folder.record() or {}).get("results", {})
-    with ExitStack() as stack:
+    with ExitStack() as signals, ExitStack() as stack:
         # FSDP and these options hook into the stock forward pass, which takes the same batches.
         if not (trainer.is_fsdp_enabled or args.label_smoothing_factor or args.use_liger_kernel):
             llama = trainer.model.get_base_model() if settings.lora_rank else trainer.model
@@ -206,21 +213,23 @@ def _fit(trainer: AtomTrainer, settings: Settings, folder: RunFolder) -> None:
             if args.should_save:
                 folder.update(results=results)
         began = time.monotonic()
-        with checkpointer.catching_signals():
-            trainer.train(resume_from_checkpoint=str(complete[-1]) if complete else None)
+        # Until the model has landed: a signal after the last step waits for that.
+        signals.enter_context(checkpointer.catching_signals())
+        trainer.train(resume_from_checkpoint=str(complete[-1]) if complete else None)
         if checkpointer.stop_with:
             note(f"Saved step {trainer.state.global_step:,}. Run the same command to go on.")
             sys.exit(128 + checkpointer.stop_with)
         if trainer.tokens_seen:
             results["tokens_per_second"] = round(trainer.tokens_seen / (time.monotonic() - began))
         results |= trainer.evaluate() if validates else {}
-    if args.should_save:
-        shutil.rmtree(folder.path / STAGING, ignore_errors=True)
-    trainer.save_model(str(folder.path / STAGING))
-    if args.should_save:
-        draw_curve(folder.path)
-        folder.land(results)
-        note(f"Saved the model to {folder.path}. A sample:")
+        stack.close()
+        if args.should_save:
+            shutil.rmtree(folder.path / STAGING, ignore_errors=True)
+        trainer.save_model(str(folder.path / STAGING))
+        if args.should_save:
+            draw_curve(folder.path)
+            folder.land(results)
+            note(f"Saved the model to {folder.path}. A sample:")
 
 
 @contextmanager

@@ -70,6 +70,12 @@ def from_weights(settings: Settings) -> Start:
     if settings.tokenizer:
         tokenizer = load_tokenizer(settings.tokenizer)
         check_vocabulary(model, tokenizer)
+        for config in (model.config, model.generation_config):
+            config.eos_token_id, config.bos_token_id = (
+                tokenizer.eos_token_id,
+                tokenizer.bos_token_id,
+            )
+        model.generation_config.pad_token_id = tokenizer.eos_token_id
     if tokenizer.eos_token_id is None:
         raise AtomError(f"The tokenizer of {source} names no end token (eos_token).")
     files = weight_files(source, "adapter_model" if is_adapter else "model")

@@ -160,8 +160,11 @@ def _schedule(trainer: dict[str, Any], steps: int, settings: Settings) -> dict[s
     warmup = trainer["warmup_steps"]
     warmup = int(warmup * steps if warmup < 1 else warmup)
     if trainer["lr_scheduler_type"] == "warmup_stable_decay":
-        decay = float(options.get("num_decay_steps", 0.2))
-        options["num_decay_steps"] = round(decay * steps) if decay < 1 else int(decay)
+        decay = options.get("num_decay_steps", 0.2)
+        if not isinstance(decay, int | float) or not 0 <= decay < math.inf:
+            raise AtomError(f"num_decay_steps must be a count or a share of the run, not {decay}.")
+        is_share = isinstance(decay, float) and decay <= 1
+        options["num_decay_steps"] = min(steps, round(decay * steps if is_share else decay))
     if warmup >= steps - options.get("num_decay_steps", 0) and warmup:
         if "warmup_steps" in settings.flags:
             if "num_decay_steps" in options:

@@ -1,6 +1,7 @@
 """Shows a run's progress, and keeps its per-step log and loss curve."""
 
 import json
+import math
 import sys
 import time
 from collections.abc import Callable
@@ -22,7 +23,7 @@ SECONDS_BETWEEN_LINES = 10  # where the output is a file or a pipe, which a bar 
 class Progress(TrainerCallback):
     def __init__(self, folder: Path, tokens_seen: Callable[[], int]) -> None:
         self.folder, self.tokens_seen = folder, tokens_seen
-        self.began = self.shown = time.monotonic()
+        self.first_tokens, self.shown = 0, -math.inf
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
         # From the checkpoint's history, so that steps lost in a crash are not logged twice.
@@ -47,16 +48,19 @@ class Progress(TrainerCallback):
             note(f"step {step:,}: validation loss {logs['eval_loss']:.4f}")
         if "loss" in logs:
             now, done = time.monotonic(), step - self.first_step
-            left = (now - self.began) / done * (state.max_steps - step)
+            seconds, tokens = now - self.began, self.tokens_seen() - self.first_tokens
+            left = seconds / done * (state.max_steps - step)
+            if not self.first_tokens:  # from here on, leave out the start, which may compile
+                self.began, self.first_step, self.first_tokens = now, step, tokens
             status = (
                 f"step {step:,}/{state.max_steps:,}  loss {logs['loss']:.3f}  "
-                f"{self.tokens_seen() / (now - self.began):,.0f} tokens/s  "
+                f"{tokens / seconds:,.0f} tokens/s  "
                 f"{tqdm.format_interval(left)} left"
             )
             if not self.bar.disable:
                 self.bar.set_description_str(status, refresh=False)
                 self.bar.update(step - self.bar.n)
-            elif done == 1 or step == state.max_steps or now - self.shown > SECONDS_BETWEEN_LINES:
+            elif step == state.max_steps or now - self.shown > SECONDS_BETWEEN_LINES:
                 note(status)
                 self.shown = now
 

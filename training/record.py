@@ -40,14 +40,14 @@ DECISIVE = (
     "neftune_noise_alpha",
     "lora_rank",
     "lora_alpha",
-    "bf16",
-    "fp16",
     "seed",
     "data_seed",
     "dataloader_drop_last",
 )
 # A secret, and what belongs to one machine or one launch.
 LEFT_OUT = ("hub_token", "output_dir", "local_rank", "gradient_accumulation_steps")
+# Kept only if they were asked for, so that another machine chooses them anew.
+FITTED = ("bf16", "fp16", "torch_compile", "per_device_train_batch_size")
 
 
 def resolved_recipe(settings: Settings, plan: Plan, data: Data, length: int) -> dict[str, Any]:
@@ -74,8 +74,13 @@ def resolved_recipe(settings: Settings, plan: Plan, data: Data, length: int) -> 
     }
     for item in dataclasses.fields(TrainingArguments):
         unused = item.name in LEFT_OUT or (item.name == "optim" and plan.optimizer == "muon")
+        unused |= item.name in FITTED and item.name not in settings.trainer
         if not unused and (item.name in plan.trainer or item.name in DECISIVE):
             recipe[item.name] = _plain(plan.trainer.get(item.name, item.default))
+    if "num_decay_steps" in (schedule := recipe["lr_scheduler_kwargs"]):
+        # As a share, which still fits when the recipe is run shorter or longer.
+        share = schedule["num_decay_steps"] / plan.steps
+        recipe["lr_scheduler_kwargs"] = schedule | {"num_decay_steps": share}
     return {name: value for name, value in recipe.items() if value not in (None, [], {})}
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
+from atom_hf import modeling
 from atom_hf.files import flush_to_disk, write_whole
 from atom_hf.formats.adapters import BASE_COPY
 from atom_hf.modeling.errors import AtomError
@@ -33,6 +34,8 @@ MODEL_FILES = (
     "tokenizer_config.json",
     "chat_template.jinja",
 )
+CODE = tuple(file.name for file in Path(modeling.__file__).parent.glob("[!_]*.py"))
+WRITTEN = (*MODEL_FILES, *CODE, RECORD, RECIPE, LOG, CURVE, BASE_COPY, "checkpoint-[0-9]*")
 
 
 class RunFolder:
@@ -49,16 +52,28 @@ class RunFolder:
             raise AtomError(f"{self.path} was written by a newer atom-hf. Upgrade to open it.")
         return record
 
-    def refuse_strangers(self) -> None:
+    def revisions(self) -> dict[str, str]:
+        """The commits of this run's hub data sets, so that it resumes offline and on the same."""
+        if not (self.record() and (self.path / RECIPE).exists()):
+            return {}
+        recipe = yaml.safe_load((self.path / RECIPE).read_bytes())
+        kinds = ("tokenizer_data", "eval_data", "data")
+        sources = [source for kind in kinds for source in recipe.get(kind, ())]
+        return {source["path"]: source["revision"] for source in sources if "revision" in source}
+
+    def refuse_strangers(self, overwrite: bool) -> None:
         """The check that needs no data, so that it can come before the slow part."""
         if self.path.is_file():
             raise AtomError(f"--output_dir {self.path} is a file.")
-        names = sorted(path.name for path in self.path.glob("[!.]*"))
-        if names and not self.record():
-            raise AtomError(
-                f"{self.path} holds files that are not this run's (such as {names[0]}). Choose "
-                "another --output_dir, or pass --overwrite to write among them."
-            )
+        if self.record():
+            return
+        for pattern in WRITTEN if overwrite else ("[!.]*",):
+            if stranger := min(self.path.glob(pattern), default=None):
+                mend = "move it away" if overwrite else "pass --overwrite to write among them"
+                raise AtomError(
+                    f"{self.path} holds files that are not this run's (such as {stranger.name}). "
+                    f"Choose another --output_dir, or {mend}."
+                )
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -87,6 +102,9 @@ class RunFolder:
                     "--output_dir, or pass --overwrite to replace it."
                 )
             if not changed:
+                if not all((self.path / name).exists() for name in earlier.get("files", ())):
+                    self.update(finished=False)
+                    earlier["finished"] = False
                 for checkpoint in checkpoint_folders(self.path):
                     if not earlier["finished"] and not is_complete(checkpoint):
                         shutil.rmtree(checkpoint)
@@ -99,7 +117,7 @@ class RunFolder:
         """Removes an earlier run or model, and nothing else."""
         for checkpoint in checkpoint_folders(self.path):
             shutil.rmtree(checkpoint)
-        if earlier:
+        if earlier.get("keeps_base"):
             shutil.rmtree(self.path / BASE_COPY, ignore_errors=True)
         for pattern in (*MODEL_FILES, LOG, CURVE, *earlier.get("files", ())):
             for file in self.path.glob(Path(pattern).name):

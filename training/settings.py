@@ -58,6 +58,7 @@ class Settings:
     task: str
     trainer: dict[str, Any]  # the `TrainingArguments` that were given
     flags: frozenset[str]  # the names that came from the command line
+    revisions: dict[str, str] = field(default_factory=dict)  # for hub data sets that name none
 
     model: str | None = _flag("start from these weights: a folder, a repo id or atom-mini")
     shape: str | None = _flag("start from scratch: mini, horizon, atom or a config.json")
@@ -75,6 +76,7 @@ class Settings:
     )
     text_column: str | None = _flag("the column that holds the text")
     encoding: str | None = _flag("the encoding of text files (default: utf-8)")
+    exclude: str | None = _flag("leave out training documents that hold this text")
     dataset_config: str | None = _flag("the configuration of a hub data set")
     dataset_split: str | None = _flag("the split of a hub data set to train on (default: train)")
     dataset_revision: str | None = _flag("the branch, tag or commit of a hub data set")
@@ -103,8 +105,13 @@ class Settings:
             "revision": self.dataset_revision,
             "streaming": self.streaming or None,
             "split": self.dataset_split if training else None,
+            "exclude": self.exclude if training else None,
         }
-        return [Source.parse(entry, **defaults) for entry in entries or ()]
+        sources = [Source.parse(entry, **defaults) for entry in entries or ()]
+        return [
+            dataclasses.replace(source, revision=source.revision or self.revisions.get(source.path))
+            for source in sources
+        ]
 
 
 OWN = {item.name: item.metadata for item in dataclasses.fields(Settings) if item.metadata}
@@ -166,6 +173,9 @@ def parse_settings(task: str, arguments: Sequence[str]) -> Settings:
     for name, reason in UNSUPPORTED.items():
         if given.get(name) not in (None, False, "random"):
             raise AtomError(f"--{name} is not supported: {reason}.")
+    for name in ("seed", "data_seed"):
+        if not 0 <= given.get(name, 0) < 2**32:
+            raise AtomError(f"--{name} must be from 0 to {2**32 - 1}.")
     own = {name: given.pop(name) for name in given.keys() & OWN}
     return Settings(task, given, frozenset(flags), **own)
 

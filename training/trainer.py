@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from atom_hf.training.step.muon import Muon
 class AtomTrainer(Trainer):
     optimizer: Any
     control: Any
+    label_smoother: Any
 
     def __init__(self, plan: Plan, save_extras: Callable[[Path], None], **trainer: Any) -> None:
         # The tokenizer is kept from the Trainer, which would copy its pad id into the config.
@@ -29,6 +31,8 @@ class AtomTrainer(Trainer):
         self.plan, self.save_extras = plan, save_extras
         self.model.config.use_cache = True  # the Trainer turns it off, and would save it so
         self.tokens_seen = 0
+        if self.label_smoother:  # which shifts the labels only for the library's own class names
+            self.label_smoother = partial(self.label_smoother, shift_labels=True)
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         args = self.args

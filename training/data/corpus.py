@@ -15,8 +15,10 @@ from atom_hf.training.data.store import Store, open_store
 
 HELD_OUT_SHARE = 0.05
 HELD_OUT_TOKENS = 500_000
-DROPS = ("empty", "broken", "too long", "also in validation")
-RECORD = np.dtype([("store", "i4"), ("start", "i8"), ("length", "i8"), ("hash", "u8")])
+DROPS = ("empty", "broken", "too long", "excluded", "also in validation")
+RECORD = np.dtype(
+    [("store", "i4"), ("start", "i8"), ("length", "i8"), ("hash", "u8"), ("closes", "?")]
+)
 
 
 @dataclass
@@ -45,13 +47,13 @@ class Corpus:
 
     def __getitem__(self, index: int | np.integer) -> dict[str, np.ndarray]:
         if not self.window:
-            store, start, length, _ = self.records[index].item()
+            store, start, length, *_ = self.records[index].item()
             span, source = slice(start, start + length), self.stores[store]
             return {"input_ids": source.tokens[span], "trained": source.trained[span]}
         begin, end = index * self.window, (index + 1) * self.window
         first, last = self._ends.searchsorted([begin, end - 1], "right")
         parts = []
-        for (store, start, length, _), stop in zip(
+        for (store, start, length, *_), stop in zip(
             self.records[first : last + 1].tolist(), self._ends[first : last + 1], strict=True
         ):
             offset, tokens = stop - length, self.stores[store].tokens[start : start + length]
@@ -110,7 +112,9 @@ def prepare(
 
     reports = []
     for index, source in enumerate([*sources, *eval_sources]):
-        used = {"used": len(tables[index]), "tokens": int(tables[index]["length"].sum())}
+        table = tables[index]
+        used = {"used": int(table["closes"][:-1].sum()) + bool(len(table))}
+        used["tokens"] = int(table["length"].sum())
         reports.append(
             {
                 "role": "train" if index < len(sources) else "validation",
@@ -136,16 +140,23 @@ def _records(index: int, store: Store) -> np.ndarray:
     table = np.empty(len(store.lengths), RECORD)
     table["store"], table["length"], table["hash"] = index, store.lengths, store.hashes
     table["start"] = table["length"].cumsum() - table["length"]
+    table["closes"] = store.closes
+    table["closes"][-1:] = True  # where a budget cut the last document short
     return table
 
 
 def _hold_out(records: np.ndarray, seed: int) -> np.ndarray:
-    """A random few of the distinct records. With only one, none."""
-    _, distinct = np.unique(records["hash"], return_index=True)
+    """A random few of the distinct documents. With only one short one, none."""
+    # Of a few long books, one would be too much to give up, so there the parts are chosen.
+    by_document = records["closes"].sum() * HELD_OUT_SHARE >= 1
+    opens = np.roll(records["closes"], 1) | (not by_document)
+    starts = opens.nonzero()[0]
+    _, distinct = np.unique(np.add.reduceat(records["hash"], starts), return_index=True)
     most = min(max(1, int(len(distinct) * HELD_OUT_SHARE)), len(distinct) - 1)
     chosen = np.random.default_rng(seed).permutation(distinct)[:most]
-    lengths = records["length"][chosen]
-    return records[np.sort(chosen[lengths.cumsum() - lengths < HELD_OUT_TOKENS])]
+    lengths = np.add.reduceat(records["length"], starts)[chosen]
+    chosen = chosen[lengths.cumsum() - lengths < HELD_OUT_TOKENS]
+    return records[np.isin(opens.cumsum() - 1, chosen)]
 
 
 def _within(table: np.ndarray, budget: int | None, whole: bool) -> np.ndarray:
@@ -181,6 +192,11 @@ def _tell(source: Source, counts: dict[str, int], unit: str, length: int) -> Non
     if drops := _drops(counts, length):
         line += f"; dropped {drops}"
     note(line)
+    if spelled := counts.get("spelled end token"):
+        note(
+            f"warning: {spelled:,} responses end in the end token's spelling, which the model will "
+            "learn to write as text. Remove it: the real end token is added for you."
+        )
     if counts["tokens"] < (source.tokens or 0):
         note(
             f"warning: {source.path} runs short, with {counts['tokens']:,} of the "

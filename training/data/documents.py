@@ -33,6 +33,16 @@ def clean(text: str) -> str:
 
 
 def read_passages(source: Source, counts: Counter[str]) -> Iterator[Passage]:
+    for passage in _passages(source, counts):
+        if source.exclude and source.exclude in passage.text:
+            counts["excluded"] += 1
+            if passage.opens != passage.closes:  # the rest of a long document still needs its edge
+                yield passage._replace(text="")
+        else:
+            yield passage
+
+
+def _passages(source: Source, counts: Counter[str]) -> Iterator[Passage]:
     columns = [column_name(source.text_column)] if source.text_column else TEXT_COLUMNS
     schema = Schema(
         f"{columns[0]} column", [{name} for name in columns], "Name it with --text_column."
@@ -44,7 +54,7 @@ def read_passages(source: Source, counts: Counter[str]) -> Iterator[Passage]:
             continue
         if any(fields.values()) and not schema.accepts(fields):
             raise schema.refuse(where, fields)
-        text = next((fields[name] for name in columns if name in fields), None)
+        text = next((fields[name] for name in columns if fields.get(name) not in (None, "")), None)
         if not isinstance(text, str | None):
             raise AtomError(f"{where} holds a {type(text).__name__} where its text should be.")
         if text := clean(text or ""):

@@ -14,6 +14,7 @@ from atom_hf.training.data.examples import Example
 class Labelled(NamedTuple):
     ids: list[int]
     trained: list[bool] | None = None  # None: every token
+    closes: bool = True  # false for all but the last part of a long document
 
 
 class Encoder:
@@ -27,8 +28,8 @@ class Encoder:
     def passages(self, passages: list[Passage]) -> list[Labelled]:
         encoded = self._encode([(passage.text, passage.opens, False) for passage in passages])
         return [
-            Labelled(self.leading * passage.opens + ids + [self.end] * passage.closes)
-            for passage, ids in zip(passages, encoded, strict=True)
+            Labelled(self.leading * opens + ids + [self.end] * closes, closes=closes)
+            for (_, opens, closes), ids in zip(passages, encoded, strict=True)
         ]
 
     def examples(self, examples: list[Example]) -> list[Labelled]:

@@ -30,7 +30,12 @@ SCHEMA = Schema(
     "features, summary and story.",
 )
 ROLES = ("system", "user", "assistant")
-TRAILING_SUMMARY = re.compile(r"\n\s*Summary:")
+TRAILING_SUMMARY = re.compile(r"\n[ \t]*Summary:(?=\s*[^\n]*\Z)")
+# Columns that belong in a prompt, and the kinds of row that have no place for them.
+UNPLACED = {
+    "completion": {"system", "instruction", "input", "context"},
+    "story": {"system", "instruction", "input", "context", "prompt"},
+}
 
 
 class Segment(NamedTuple):
@@ -53,6 +58,16 @@ def conversation_template(tokenizer: Any) -> str:
 
 def read_examples(source: Source, tokenizer: Any, counts: Counter[str]) -> Iterator[Example]:
     """Rows that lack a prompt or a response are counted as broken."""
+    for example in _examples(source, tokenizer, counts):
+        if source.exclude and any(source.exclude in part.text for part in example.segments):
+            counts["excluded"] += 1
+        else:
+            if example.segments[-1].text.rstrip().endswith(tokenizer.eos_token):
+                counts["spelled end token"] += 1
+            yield example
+
+
+def _examples(source: Source, tokenizer: Any, counts: Counter[str]) -> Iterator[Example]:
     raw, chat = InstructParser(counts), _Chat(tokenizer)
     for row in source.rows(SCHEMA):
         if LINE in row.fields:
@@ -86,6 +101,11 @@ def _is_whole(example: Example) -> bool:
 
 
 def _example(kind: str, row: Row, chat: "_Chat") -> Example | None:
+    if unplaced := sorted(name for name in UNPLACED.get(kind, ()) if row.fields.get(name)):
+        raise AtomError(
+            f"{row.where} has {unplaced[0]} beside {kind}, so it would be ignored. Remove that "
+            f"column, or rename the columns. {SCHEMA.mend}"
+        )
     if kind == "story":
         names = ("story", "words", "features", "summary", "sentence", "random_sentence")
         return _story({name: _text(row, name).strip() for name in names})
@@ -94,13 +114,18 @@ def _example(kind: str, row: Row, chat: "_Chat") -> Example | None:
         prompt = Segment(_text(row, "prompt"), markup=True)
         return Example(kind, [prompt, Segment(_text(row, "completion"), trained=True)])
     if kind == "alpaca":
-        request = f"{_text(row, 'instruction').strip()}\n\n{_text(row, 'input').strip()}".strip()
+        parts = (_text(row, name).strip() for name in ("instruction", "input", "context"))
+        request = "\n\n".join(filter(None, parts))
         turns, first = [("user", request), ("assistant", _text(row, "output"))], 0
     elif kind == "completion":
         first = len(turns := _turns(row, "prompt"))
         turns += _turns(row, "completion")
     else:
         turns, first = _turns(row, "messages"), 0
+    if any(role == "user" and not content.strip() for role, content in turns):
+        return None
+    if (system := _text(row, "system").strip()) and "system" not in dict(turns):
+        turns, first = [("system", system), *turns], first + 1
     return Example("chat", chat.segments(row.where, turns, first))
 
 
@@ -117,8 +142,9 @@ def _story(record: dict[str, str]) -> Example:
 
 def _items(text: str) -> list[str]:
     """A list, from however a table cell spells one: `a, b`, `a;b` or `['a', 'b']`."""
-    marks = " '\"" if text.startswith("[") else " "
-    return [item for part in re.split("[,;]", text.strip("[]")) if (item := part.strip(marks))]
+    if text.startswith("[") and (quoted := re.findall(r"""(['"])(.*?)\1""", text)):
+        return [item for _, item in quoted]
+    return [item for part in re.split("[,;]", text.strip("[]")) if (item := part.strip())]
 
 
 def _text(row: Row, name: str, value: Any = None) -> str:
@@ -128,7 +154,7 @@ def _text(row: Row, name: str, value: Any = None) -> str:
     if isinstance(value, list | dict):
         raise AtomError(f"{row.where}: {name} must be text, not a {type(value).__name__}.")
     # Spaces at either end are kept: in a prompt or a completion they matter.
-    return "" if value is None or value != value else clean(f".{value}.")[1:-1]
+    return "" if value is None else clean(f".{value}.")[1:-1]
 
 
 def _turns(row: Row, name: str) -> list[tuple[str, str]]:

@@ -57,6 +57,9 @@ def _parse(text: str) -> dict[str, str] | None:
             current = fields[name] = []
         if current is None:  # it starts in the middle of something
             return None
+        after_story = current is not fields.get("story", current)
+        if after_story and line.strip() and "".join(current).strip():
+            return None  # it could be more of the story or more of this field
         current.append(line.rstrip())
     record = {name: "\n".join(lines).strip() for name, lines in fields.items()}
     return record if record.get("story") else None

@@ -16,7 +16,8 @@ def preview(source: Source, tokenizer: Any, example_limit: int | None) -> str:
     """The first records of a source, decoded, with the trained tokens between [[ and ]]."""
     blocks = []
     counts: Counter[str] = Counter()
-    for ids, trained in islice(labelled_records(source, tokenizer, example_limit, counts), RECORDS):
+    records = labelled_records(source, tokenizer, example_limit, counts)
+    for ids, trained, _ in islice(records, RECORDS):
         flags = trained or [True] * len(ids)
         block = f"--- {len(ids)} tokens, {sum(flags)} trained ---\n"
         for marked, pairs in groupby(zip(ids, flags, strict=True), itemgetter(1)):

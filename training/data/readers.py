@@ -62,6 +62,7 @@ def read_file(path: Path, schema: Schema, encoding: str) -> Iterator[Row]:
     if not (suffix := format_of(path)):
         raise AtomError(f"{path} is not a known kind of file. Use {', '.join(READERS)}.")
     try:
+        "a".encode(encoding)  # refuses codecs that are not for text, too
         encoding = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
     except LookupError:
         raise AtomError(f"--encoding {encoding} is unknown. Try cp1252 or utf-16.") from None
@@ -94,7 +95,7 @@ def _lines(file: TextIO, limit: int = -1) -> Iterator[str]:
     while line := file.readline(limit):
         if "\0" in line:  # valid UTF-8, but no text has it: this is UTF-16 or binary
             raise UnicodeError
-        yield line
+        yield line.lstrip("\ufeff") or "\n"  # joined files keep their byte-order marks
 
 
 def _text(path: Path, schema: Schema, encoding: str) -> Iterator[Row]:
@@ -109,7 +110,7 @@ def _text(path: Path, schema: Schema, encoding: str) -> Iterator[Row]:
 def _json_lines(path: Path, schema: Schema, encoding: str) -> Iterator[Row]:
     with _open(path, encoding) as file:
         for number, line in enumerate(_lines(file), 1):
-            if line := line.lstrip("\ufeff").strip():  # joined files keep their byte-order marks
+            if line := line.strip():
                 where = f"{path}, line {number}"
                 try:
                     yield _row(where, json.loads(line))
@@ -134,8 +135,10 @@ def _json(path: Path, schema: Schema, encoding: str) -> Iterator[Row]:
         return
     if isinstance(value, dict):
         lists = [item for item in value.values() if isinstance(item, list)]
-        wraps_rows = len(lists) == 1 and not schema.accepts(map(column_name, value))
-        value = lists[0] if wraps_rows else [value]
+        # Beside other fields, a list of strings is more likely tags than rows.
+        rows = [found for found in lists if len(value) == 1 or dict in map(type, found)]
+        wraps_rows = len(rows) == 1 and not schema.accepts(map(column_name, value))
+        value = rows[0] if wraps_rows else [value]
     for number, item in enumerate(value if isinstance(value, list) else [value], 1):
         yield _row(f"{path}, item {number}", item)
 
@@ -145,7 +148,8 @@ def _row(where: str, value: Any) -> Row:
         value = {"text": value}
     if not isinstance(value, dict | None):
         raise AtomError(f"{where} is a {type(value).__name__}, not an object with named fields.")
-    return Row(where, {column_name(name): item for name, item in (value or {}).items()})
+    fields = (value or {}).items()  # NaN is how pandas spells a missing value
+    return Row(where, {column_name(name): item if item == item else None for name, item in fields})
 
 
 def _table(path: Path, schema: Schema, encoding: str) -> Iterator[Row]:
@@ -190,6 +194,9 @@ def _find_header(path: Path, head: list[str], schema: Schema) -> tuple[int, str,
         raise schema.refuse(path, next(names for _, _, names in readings if any(names)))
     # The fullest, since a title such as "Story" can look like a header of one column.
     header = max(usable, key=lambda reading: sum(map(bool, reading[2])))
+    below = next((reading for reading in readings[header[0] :] if any(reading[2])), header)
+    if below in usable and sum(map(bool, header[2])) == 1:
+        header = below
     if twice := [name for name in header[2] if name and header[2].count(name) > 1]:
         raise AtomError(f"{path}, line {header[0]} names the column {twice[0]} twice. Rename one.")
     return header
@@ -199,9 +206,12 @@ def _parquet(path: Path, schema: Schema, encoding: str) -> Iterator[Row]:
     from pyarrow import ArrowException, parquet
 
     try:
-        batches = parquet.ParquetFile(path).iter_batches(256)
-        for number, item in enumerate(chain.from_iterable(b.to_pylist() for b in batches), 1):
-            yield _row(f"{path}, row {number}", item)
+        with path.open("rb") as file:  # some name a file .gz for the compression inside it
+            compression = None if file.read(4) == b"PAR1" else COMPRESSIONS.get(path.suffix.lower())
+        with fsspec.filesystem("file").open(str(path), compression=compression) as file:
+            batches = parquet.ParquetFile(file).iter_batches(256)
+            for number, item in enumerate(chain.from_iterable(b.to_pylist() for b in batches), 1):
+                yield _row(f"{path}, row {number}", item)
     except ArrowException as error:
         raise AtomError(f"{path} is not a whole Parquet file: {error}") from error
 

@@ -18,6 +18,8 @@ from atom_hf.training.data.readers import READERS, Row, Schema, format_of, hub_r
 
 EXAMPLES = "atom-examples"
 EXAMPLES_FILE = Path(__file__).parents[1] / "examples" / "instructions.jsonl"
+# Files that describe a folder's data, and are not part of it.
+NOTICE = re.compile(r"(readme|licen[cs]e|copying|dataset_infos?)\.", re.IGNORECASE)
 
 
 def count(value: object) -> int:
@@ -37,6 +39,7 @@ class Source:
     records: int | None = None  # read only this many, from the start
     text_column: str | None = None
     encoding: str | None = None
+    exclude: str | None = None  # records that hold this text are left out
     # Hub data sets only.
     config: str | None = None
     split: str | None = None
@@ -56,6 +59,11 @@ class Source:
                 given[name] = count(given[name])
             except ValueError as error:
                 raise AtomError(f"The source {given['path']} has bad {name}: {error}.") from error
+        for name in given.keys() - {"tokens", "records"}:
+            wanted = {"streaming": bool, "data_files": str | list}.get(name, str)
+            if not isinstance(given[name], wanted):  # type: ignore[arg-type]
+                form = "true or false" if wanted is bool else "text (put it in quotes)"
+                raise AtomError(f"In the source {entry}, {name} must be {form}.")
         return cls(**defaults | given)
 
     def describe(self) -> dict[str, Any]:
@@ -75,16 +83,19 @@ class Source:
     def files(self) -> list[Path]:
         if self.path == EXAMPLES:
             return [EXAMPLES_FILE]
-        path = Path(self.path).expanduser()
-        if path.is_file():
+        if (path := Path(self.path).expanduser()).is_file():
             return [path]
-        pattern = f"{glob.escape(str(path))}/**" if path.is_dir() else str(path)
-        found = sorted(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207
-        if not found:
-            raise AtomError(f"{self.path} does not exist. Hub data sets are named OWNER/NAME.")
-        if not (files := [file for file in found if file.is_file() and format_of(file)]):
+        files = [file for file in self._found() if format_of(file) and not NOTICE.match(file.name)]
+        if not files:
             raise AtomError(f"{self.path} holds no data file ({', '.join(READERS)}).")
         return files
+
+    def _found(self) -> list[Path]:
+        path = Path(self.path).expanduser()
+        pattern = f"{glob.escape(str(path))}/**" if path.is_dir() else str(path)
+        if not (found := sorted(map(Path, glob.glob(pattern, recursive=True)))):  # noqa: PTH207
+            raise AtomError(f"{self.path} does not exist. Hub data sets are named OWNER/NAME.")
+        return [file for file in found if file.is_file()]
 
     def pinned(self) -> "Source":
         """The same source, named so that it means the same data elsewhere and later."""
@@ -92,11 +103,8 @@ class Source:
             return self
         if not self.on_hub:
             path = Path(self.path).expanduser().absolute()
-            files = self.files()
-            if path.is_dir():
-                others = {file for file in path.rglob("[!.]*") if file.is_file()} - set(files)
-                if others:
-                    note(f"{self.path}: skipped {len(others)} file(s), such as {min(others).name}.")
+            if not path.is_file() and (others := set(self._found()) - set(self.files())):
+                note(f"{self.path}: skipped {len(others)} file(s), such as {min(others).name}.")
             return dataclasses.replace(self, path=str(path))
         if re.fullmatch("[0-9a-f]{40}", self.revision or ""):
             return self

@@ -62,6 +62,10 @@ class Store:
     def hashes(self) -> np.ndarray:
         return self._map("hashes", np.uint64)
 
+    @property
+    def closes(self) -> np.ndarray:
+        return self._map("closes", np.bool_)
+
     def is_whole(self) -> bool:
         sizes = self.summary["sizes"].items()
         files = {file.name: file.stat().st_size for file in self.folder.iterdir()}
@@ -120,7 +124,7 @@ def labelled_records(
         items = read_passages(source, dropped)
         pairs = _encoded(items, lambda item: len(item.text), encoder.passages)
     for item, record in pairs:
-        counts["read"] += 1 if example_limit else item.closes
+        counts["read"] += record.closes
         if example_limit and len(record.ids) > example_limit:
             counts["too long"] += 1
         else:
@@ -158,14 +162,14 @@ def _batches(items: Iterator[T], size: Callable[[T], int]) -> Iterator[list[T]]:
 
 
 def _write(folder: Path, records: Iterable[Labelled], counts: Counter[str], dtype: str) -> None:
-    names = ("tokens", "trained", "lengths", "hashes")
+    names = ("tokens", "trained", "lengths", "hashes", "closes")
     with ExitStack() as stack:
         files = [stack.enter_context((folder / name).open("wb")) for name in names]
         bar = stack.enter_context(tqdm(unit=" tokens", unit_scale=True, leave=False, disable=None))
-        for ids, trained in records:
+        for ids, trained, closes in records:
             tokens, mask = np.array(ids, dtype).tobytes(), bytes(trained or ())
             name = hashlib.sha256(tokens + mask).digest()[:8]
-            parts = (tokens, mask, np.int64(len(ids)).tobytes(), name)
+            parts = (tokens, mask, np.int64(len(ids)).tobytes(), name, bytes([closes]))
             for file, part in zip(files, parts, strict=True):
                 file.write(part)
             bar.update(len(ids))

@@ -43,7 +43,7 @@ class PackedForward:
     def hidden_states(self, ids: Tensor, positions: Tensor, wanted: Tensor) -> Tensor:
         """What the head sees at the wanted tokens: [wanted, width]."""
         decoder = self.model.model
-        hidden = decoder.embed_tokens(ids)
+        hidden = decoder.embed_tokens(ids[None])[0]  # NEFTune's hook expects a batch
         # [tokens, 1, half a head]: the library repeats each angle for the other half.
         cos, sin = (
             table[0, :, None].chunk(2, -1)[0].contiguous()

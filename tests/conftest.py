@@ -1,0 +1,91 @@
+import os
+import shutil
+from pathlib import Path
+
+# One thread everywhere: workers share the cores, and bit-identity needs equal thread counts.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import atom_hf
+from atom_hf.cli import main
+from tests.support import PUBLISHED, StandInHub
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--real-data", type=Path, help="a folder of TinyStories samples")
+
+
+@pytest.fixture(scope="session")
+def real_data(request):
+    return request.config.getoption("--real-data") or pytest.skip("needs --real-data FOLDER")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_caches(tmp_path_factory):
+    os.environ["ATOM_HF_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["HF_MODULES_CACHE"] = str(tmp_path_factory.mktemp("modules"))
+
+
+@pytest.fixture(scope="session")
+def mini():
+    return atom_hf.load()
+
+
+@pytest.fixture(scope="session")
+def tiny():
+    """A trained model with a context of 64 and a byte-level vocabulary of 384."""
+    return atom_hf.load(PUBLISHED)
+
+
+@pytest.fixture
+def published(tmp_path):
+    return Path(shutil.copytree(PUBLISHED, tmp_path / "published"))
+
+
+@pytest.fixture
+def standard(tmp_path, tiny):
+    for part in tiny:
+        part.save_pretrained(tmp_path / "standard")
+    return tmp_path / "standard"
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs `atom-hf` in this process and returns what it printed."""
+
+    def run(*words):
+        capsys.readouterr()
+        main([str(word) for word in words])
+        return capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def refusal(cli):
+    """Runs a command that must fail cleanly, and returns its message."""
+
+    def run(*words):
+        with pytest.raises(SystemExit) as stop:
+            cli(*words)
+        assert str(stop.value.code).startswith("error: ")
+        return stop.value.code
+
+    return run
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with StandInHub(tmp_path / "hub-home") as server:
+        yield server

@@ -1,0 +1,177 @@
+import copy
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from atom_hf import AtomError
+from atom_hf.modeling.prompts import RESPONSE, chat_template
+from atom_hf.training.data import documents, store
+from atom_hf.training.data.batches import StepSampler
+from atom_hf.training.data.corpus import prepare
+from atom_hf.training.data.sources import Source
+from atom_hf.training.data.store import open_store
+from tests.support import COMMIT, STORIES, pairs, python, record_of, write_jsonl
+
+
+def source(folder, texts, name="a.jsonl", **options):
+    return Source(str(write_jsonl(folder / name, [{"text": text} for text in texts])), **options)
+
+
+def texts_of(corpus, tokenizer):
+    corpus.keep_remainder = True
+    ids = np.concatenate([corpus[index]["input_ids"] for index in range(len(corpus))])
+    return [text for text in tokenizer.decode(ids).split(tokenizer.eos_token) if text]
+
+
+def test_each_document_ends_in_one_end_token_in_a_uint16_map(tmp_path, tiny):
+    tokens = open_store(source(tmp_path, STORIES), tiny[1]).tokens
+    assert (type(tokens.base), tokens.dtype) == (np.memmap, np.uint16)
+    assert tokens.tolist() == [i for story in STORIES for i in [*tiny[1].encode(story), 0]]
+
+
+def test_a_large_vocabulary_is_not_wrapped_around(tmp_path, tiny):
+    tokenizer = copy.deepcopy(tiny[1])
+    tokenizer.add_tokens([f"<{number}>" for number in range(66_000)])
+    assert open_store(source(tmp_path, ["<65999>"]), tokenizer).tokens.tolist() == [66_383, 0]
+
+
+@pytest.mark.parametrize("gap", [" ", "\n\n"])
+def test_a_long_document_is_read_in_parts_with_the_ids_of_the_whole(
+    tmp_path, mini, monkeypatch, gap
+):
+    monkeypatch.setattr(documents, "PASSAGE", 100)
+    halves = [gap.join(STORIES[:9]), gap.join(STORIES[9:])]
+    (tmp_path / "book.txt").write_text("<|endoftext|>".join(halves))
+    made = open_store(Source(str(tmp_path / "book.txt")), mini[1])
+    assert made.lengths.max() < 100
+    assert made.tokens.tolist() == [i for half in halves for i in [*mini[1].encode(half), 0]]
+
+
+def test_a_store_is_reused_until_something_that_decides_it_changes(tmp_path, tiny, mini, capsys):
+    rows = [{"instruction": str(tmp_path), "output": "Yes."}]
+    data, chatty = Source(str(write_jsonl(tmp_path / "a.jsonl", rows))), copy.deepcopy(tiny[1])
+    chatty.chat_template = chat_template(RESPONSE + "Well, ")
+
+    def tokenises(*arguments):
+        open_store(data, *arguments)
+        return "Tokenising" in capsys.readouterr().err
+
+    assert [tokenises(tiny[1], 500), tokenises(tiny[1], 500)] == [True, False]
+    assert all([tokenises(tiny[1], 499), tokenises(mini[1], 500), tokenises(chatty, 500)])
+    write_jsonl(tmp_path / "a.jsonl", [rows[0] | {"output": "Yep."}])
+    assert tokenises(tiny[1], 500)
+
+
+def test_a_half_written_or_damaged_store_is_never_used(tmp_path, tiny, monkeypatch):
+    data = source(tmp_path, [str(tmp_path), *STORIES])
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(store.json, "dumps", lambda value, **_: 1 / ("sizes" not in value) and "")
+        open_store(data, tiny[1])
+    made = open_store(data, tiny[1])
+    expected = made.tokens.tolist()
+    assert expected.count(0) == len(STORIES) + 1
+    (made.folder / "tokens").write_bytes(b"\0\0")
+    assert open_store(data, tiny[1]).tokens.tolist() == expected
+
+
+def test_the_held_out_split_is_seeded_by_document_and_shares_none(tmp_path, tiny):
+    texts = [f"Story number {number}." for number in range(100)]
+    sources = [source(tmp_path, texts * 2)]
+    first, again, other = (prepare(sources, [], tiny[1], 16, False, seed) for seed in (1, 1, 2))
+    held = texts_of(first.validation, tiny[1])
+    assert held == texts_of(again.validation, tiny[1]) != texts_of(other.validation, tiny[1])
+    assert len(held) == 5
+    assert texts_of(first.train, tiny[1]) == [text for text in texts * 2 if text not in held]
+
+
+def test_a_long_document_is_held_out_whole(tmp_path, tiny, monkeypatch):
+    monkeypatch.setattr(documents, "PASSAGE", 60)
+    books = [" ".join(f"Book {book} line {line}." for line in range(30)) for book in range(20)]
+    data = prepare([source(tmp_path, books)], [], tiny[1], 16, False, 0)
+    (held,) = texts_of(data.validation, tiny[1])
+    assert texts_of(data.train, tiny[1]) == [book for book in books if book != held]
+    assert data.reports[0]["counts"]["used"] == 19
+
+
+def test_training_documents_in_the_evaluation_data_are_counted_and_left_out(tmp_path, tiny, capsys):
+    evaluation = source(tmp_path, [f" {story}\r\n" for story in STORIES[:3]], "b.jsonl")
+    data = prepare([source(tmp_path, STORIES)], [evaluation], tiny[1], 16, False, 0)
+    assert texts_of(data.train, tiny[1]) == STORIES[3:]
+    assert "3 also in validation" in capsys.readouterr().err
+    with pytest.raises(AtomError, match="Every training document"):
+        prepare([evaluation], [evaluation], tiny[1], 16, False, 0)
+
+
+def test_a_mixture_meets_each_budget_and_reports_a_short_source(tmp_path, tiny, capsys):
+    sources = [
+        source(tmp_path, STORIES[:20], "a.jsonl", tokens=880),
+        source(tmp_path, STORIES[20:35], "b.jsonl", tokens=120),
+        source(tmp_path, ["Short."], "c.jsonl", tokens=500),
+    ]
+    data = prepare(sources, [source(tmp_path, STORIES[35:], "d.jsonl")], tiny[1], 8, False, 0)
+    short = len(tiny[1].encode("Short.")) + 1
+    shares = np.bincount(data.train.records["store"], data.train.records["length"])
+    assert shares.tolist() == [880, 120, short]
+    assert f"c.jsonl runs short, with {short} of the 500 tokens" in capsys.readouterr().err
+
+
+def test_long_and_broken_rows_are_counted_and_none_usable_is_an_error(tmp_path, tiny, capsys):
+    bad = [{"prompt": "a", "completion": STORIES[0]}] * 2 + [{"prompt": "a", "completion": None}]
+    path = write_jsonl(tmp_path / "a.jsonl", pairs(3) + bad)
+    prepare([Source(str(path))], [], tiny[1], 64, True, 0)
+    assert "dropped 1 broken, 2 too long (over 64 tokens)" in capsys.readouterr().err
+    with pytest.raises(AtomError, match="no usable example: 1 broken, 2 too long"):
+        prepare([Source(str(write_jsonl(path, bad)))], [], tiny[1], 64, True, 0)
+
+
+@given(st.integers(1, 40), st.integers(1, 9), st.integers(1, 3), st.integers(1, 3))
+def test_an_epoch_holds_each_sequence_once_however_steps_are_split(size, batch, turns, processes):
+    steps = -(-size // batch)
+
+    def by_step(turns, processes):
+        shares = [
+            list(StepSampler(size, batch, steps, steps, turns, processes, process, seed=0))
+            for process in range(processes)
+        ]
+        return [
+            sorted(
+                i for share in shares for rows in share[n * turns : (n + 1) * turns] for i in rows
+            )
+            for n in range(steps)
+        ]
+
+    assert by_step(turns, processes) == by_step(1, 1)
+    assert sorted(i for step in by_step(1, 1) for i in step) == list(range(size))
+
+
+CARD = """---
+configs:
+- config_name: other
+  data_files: [{split: train, path: c.jsonl}]
+- config_name: small
+  data_files: [{split: train, path: a.jsonl}, {split: validation, path: b.jsonl}]
+---
+"""
+
+
+def test_hub_data_by_config_split_and_revision_streamed_or_not(tmp_path, hub, published):
+    repo = hub.repos["someone/stories"] = tmp_path / "repo"
+    repo.mkdir()
+    (repo / "README.md").write_text(CARD)
+    for name, texts in (("a", STORIES[:20]), ("b", STORIES[20:24]), ("c", STORIES[24:])):
+        source(repo, texts, f"{name}.jsonl")
+    command = (
+        *("-m", "atom_hf", "pretrain", "--model", published, "--output_dir", tmp_path / "run"),
+        *("--data", "someone/stories", "--dataset_config", "small"),
+        *("--eval_data", "{path: someone/stories, split: validation, streaming: false}"),
+        *("--streaming", "--max_tokens", 1000),
+    )
+    python(*command, "--dataset_revision", "v1", env=hub.env)
+    hub.repos.clear()
+    assert "already holds this run" in python(*command, env=hub.env).stderr
+    train, validation = record_of(tmp_path / "run")["data"]
+    assert (train["counts"]["tokens"], validation["counts"]["used"]) == (1000, 4)
+    assert train["source"]["revision"] == COMMIT
+    assert "c.jsonl" not in hub.fetched

@@ -1,0 +1,172 @@
+import json
+import re
+from collections import Counter
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM
+
+import atom_hf
+from atom_hf.training.data.examples import read_examples
+from atom_hf.training.data.sources import Source
+from tests.support import (
+    PUBLISHED,
+    ROOT,
+    STORIES,
+    logged,
+    pairs,
+    python,
+    record_of,
+    weights,
+    write_jsonl,
+)
+
+LAUNCH = ("-m", "accelerate.commands.launch")
+
+
+def test_the_demo_fine_tunes_the_bundled_model_and_writes_a_story(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    said = cli("sft").err
+    for fact in ("parameters", "tokens in", "steps", "process(es)", "tokens/s", "left"):
+        assert fact in said
+    results = record_of(tmp_path / "runs" / "sft")["results"]
+    assert results["eval_loss"] < results["eval_loss_before"]
+    shown = python(ROOT / "docs" / "demo.py", "runs/sft", env={"HF_HUB_OFFLINE": "1"}).stdout
+    assert len(shown.partition("### Story:\n")[2].split()) > 20
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_validation_loss_is_token_weighted_at_any_batch_size(cli, commands, tmp_path, batch):
+    rows = [row | {"prompt": "Say:"} for row in pairs(7)]
+    flags = ("--eval_data", write_jsonl(tmp_path / "held.jsonl", rows), "--bf16", "false")
+    cli(*commands["sft"], *flags, "--per_device_eval_batch_size", batch, "--max_steps", 1,
+        "--output_dir", tmp_path / "run")  # fmt: skip
+    model, tokenizer = atom_hf.load(tmp_path / "run")
+    total = count = 0
+    for row in rows:
+        prompt, response = tokenizer.encode("Say:"), [*tokenizer.encode(row["completion"]), 0]
+        labels = torch.tensor([[-100] * len(prompt) + response])
+        total += model(torch.tensor([prompt + response]), labels=labels).loss.item() * len(response)
+        count += len(response)
+    results = record_of(tmp_path / "run")["results"]
+    assert (results["eval_loss"], results["eval_tokens"]) == (pytest.approx(total / count), count)
+
+
+def test_16_bit_weights_train_in_fp32_and_a_pad_row_that_is_eos_learns(cli, commands, tmp_path):
+    model, tokenizer = atom_hf.load(PUBLISHED, dtype=torch.bfloat16)
+    model.config.tie_word_embeddings, model.config.pad_token_id = False, 0
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
+    tokenizer.pad_token = tokenizer.eos_token
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "half")
+    cli("pretrain", "--model", tmp_path / "half", *commands["pretrain"][3:], "--bf16", "--use_cpu",
+        "--weight_decay", 0, "--max_steps", 2, "--output_dir", tmp_path / "run")  # fmt: skip
+    trained = weights(tmp_path / "run")
+    assert {tensor.dtype for tensor in trained.values()} == {torch.float32}
+    before = model.get_input_embeddings().weight[0].float()
+    assert not torch.equal(trained["model.embed_tokens.weight"][0], before)
+
+
+@pytest.mark.parametrize("kind", ["pretrain", "lora"])
+def test_a_runs_record_runs_again_as_a_recipe(cli, commands, tmp_path, kind):
+    first, second = tmp_path / "first", tmp_path / "second"
+    cli(*commands[kind], "--num_train_epochs", 1.5, "--seed", 7, "--hub_token", "hf_secret",
+        "--save_steps", 4, "--report_to", "tensorboard", "--output_dir", first)  # fmt: skip
+    cli(commands[kind][0], "--recipe", first / "recipe.yaml", "--output_dir", second)
+    torch.testing.assert_close(weights(first), weights(second), atol=0, rtol=0)
+    record = record_of(first)
+    assert record["identity"] == record_of(second)["identity"]
+    assert (record["identity"]["seed"], record["versions"]["torch"]) == (7, torch.__version__)
+    assert len(logged(first, "grad_norm")) == 6
+    assert (first / "loss.png").read_bytes().startswith(b"\x89PNG")
+    assert any(b"train/loss" in file.read_bytes() for file in first.rglob("events.out.*"))
+    assert not any(b"hf_secret" in file.read_bytes() for file in first.rglob("*") if file.is_file())
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--gradient_checkpointing"],
+        ["--neftune_noise_alpha", "5"],
+        ["--optim", "sgd", "--lr_scheduler_type", "cosine"],
+        ["--dataloader_num_workers", "1"],
+        ["--eval_strategy", "epoch", "--save_strategy", "epoch", "--load_best_model_at_end"],
+    ],
+    ids=lambda flags: flags[0],
+)
+def test_trainer_flags_work(cli, commands, tmp_path, flags):
+    cli(*commands["sft"], *flags, "--num_train_epochs", 2, "--output_dir", tmp_path / "run")
+    assert len(logged(tmp_path / "run")) == 8
+    assert len(logged(tmp_path / "run", "eval_loss")) == (3 if "epoch" in flags else 1)
+
+
+def test_label_smoothing_still_predicts_the_next_token(cli, commands, tmp_path):
+    for factor in (0, 1e-6):
+        flags = ("--label_smoothing_factor", factor, "--bf16", "false", "--max_steps", 1)
+        cli(*commands["sft"], *flags, "--output_dir", tmp_path / str(factor))
+    assert logged(tmp_path / "1e-06") == pytest.approx(logged(tmp_path / "0"), rel=1e-4)
+
+
+def test_another_tokenizer_brings_its_own_end_token(cli, commands, tmp_path):
+    flags = ("--data", commands["pretrain"][4], "--special_tokens", "<pad>", "<eos>")
+    cli("tokenizer", *flags, "--vocab_size", 300, "--output_dir", tmp_path / "bpe")
+    flags = ("--tokenizer", tmp_path / "bpe", "--max_steps", 1, "--output_dir", tmp_path / "run")
+    cli(*commands["sft"], *flags)
+    model, _ = atom_hf.load(tmp_path / "run")
+    assert model.config.eos_token_id == model.generation_config.eos_token_id == 1
+
+
+def test_preview_marks_the_trained_tokens_and_writes_nothing(cli, commands, tmp_path):
+    shown = cli(*commands["sft"], "--preview", "--output_dir", tmp_path / "run").out
+    assert "\nrun:[[Once upon <|endoftext|>]]\n" in shown
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_trained_tokenizer_round_trips_any_text(cli, tmp_path):
+    data = write_jsonl(tmp_path / "a.jsonl", [{"text": story} for story in STORIES])
+    cli("tokenizer", "--data", data, "--vocab_size", 400, "--output_dir", tmp_path / "bpe")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "bpe")
+    assert (len(tokenizer), tokenizer.eos_token_id, len(tokenizer.encode(" the"))) == (400, 0, 1)
+    text = "  Zoë's 🦊 ,\r\n日本"
+    assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
+def test_launched_sft_on_real_records_lowers_the_response_loss(real_data, tmp_path):
+    data = ("--data", real_data / "instruct-records.txt", "--num_train_epochs", 1)
+    python(*LAUNCH, ROOT / "training" / "sft.py", *data, "--threads", 1, "--output_dir", tmp_path)
+    results = record_of(tmp_path)["results"]
+    assert results["eval_loss"] < results["eval_loss_before"]
+
+
+def test_a_model_overfitted_on_16_records_reproduces_them_and_stops(cli, real_data, tmp_path):
+    records = sorted(
+        (real_data / "instruct-records.txt").read_text().split("<|endoftext|>"), key=len
+    )
+    late = [text for text in records if re.search("Story:.*Summary:", text, re.DOTALL)]
+    early = [text for text in records if "Story:" in text and text not in late]
+    (tmp_path / "a.txt").write_text("<|endoftext|>".join(late[:8] + early[:8]))
+    (tmp_path / "b.txt").write_text(early[8])
+    data = ("--data", tmp_path / "a.txt", "--eval_data", tmp_path / "b.txt")
+    settings = ("--batch_size", 4, "--num_train_epochs", 25, "--learning_rate", 2e-3)
+    cli("sft", *data, *settings, "--output_dir", tmp_path / "run")
+    model, tokenizer = atom_hf.load(tmp_path / "run")
+    examples = read_examples(Source(str(tmp_path / "a.txt")), tokenizer, Counter())
+    prompts, stories = zip(
+        *([part.text for part in item.segments] for item in examples), strict=True
+    )
+    written = model.generate_text(tokenizer, prompts, temperature=0, return_full_text=False)
+    assert written == list(stories)
+    assert len(written) == 16
+    assert not any("Summary:" in text for text in written)
+
+
+def test_smollm2_learns_from_stories_and_stays_a_stock_llama(cli, real_data, tmp_path):
+    data = json.dumps({"path": str(real_data / "stories-train.jsonl.gz"), "records": 100})
+    cli("pretrain", "--model", "HuggingFaceTB/SmolLM2-135M", "--data", data,
+        "--eval_data", real_data / "stories-valid.jsonl", "--eval_tokens", 2048, "--max_steps", 6,
+        "--sequence_length", 256, "--batch_size", 2, "--output_dir", tmp_path)  # fmt: skip
+    results = record_of(tmp_path)["results"]
+    assert results["eval_loss"] < results["eval_loss_before"]
+    assert not list(tmp_path.glob("*.py"))
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, trust_remote_code=False)
+    assert (type(model), model.num_parameters()) == (LlamaForCausalLM, 134_515_008)

@@ -1,0 +1,14 @@
+import numpy as np
+import torch
+
+from atom_hf.training.initialisation import token_vectors
+
+
+def test_tokens_that_keep_the_same_company_start_alike():
+    # Each kind of token is followed by one of the next kind, and a kind has ten members.
+    kinds = np.arange(20_000) % 4
+    tokens = 10 * kinds + np.random.default_rng(0).integers(10, size=len(kinds))
+    torch.manual_seed(0)
+    vectors = torch.nn.functional.normalize(token_vectors(tokens, 40, 16))
+    nearest = (vectors @ vectors.T).fill_diagonal_(-1).argmax(1)
+    assert (nearest // 10).tolist() == [token // 10 for token in range(40)]

@@ -1,0 +1,51 @@
+import socket
+
+import pytest
+import torch
+
+from tests.support import ROOT, logged, python, record_of, weights
+
+EXACT = ("--bf16", "false", "--max_steps", 6)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def assert_agree(folder, other):
+    torch.testing.assert_close(weights(folder), weights(other), atol=1e-5, rtol=0)
+    for name in ("loss", "grad_norm", "eval_loss"):
+        assert logged(folder, name) == pytest.approx(logged(other, name), rel=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["pretrain", "sft"])
+def test_two_processes_match_one(cli, commands, tmp_path, kind):
+    task, *flags = commands[kind]
+    done = python(
+        *("-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", 2),
+        *("--main_process_port", free_port(), ROOT / "training" / f"{task}.py", *flags, *EXACT),
+        *("--save_steps", 3, "--output_dir", tmp_path / "two"),
+        env={"ATOM_HF_CACHE": str(tmp_path / "cache")},
+    )
+    cli(task, *flags, *EXACT, "--output_dir", tmp_path / "one")
+    assert record_of(tmp_path / "two")["hardware"]["processes"] == 2
+    assert done.stderr.count("Saved the model") == 1
+    assert len(list((tmp_path / "cache").glob("tokens-*/"))) == 1
+    assert_agree(tmp_path / "two", tmp_path / "one")
+
+
+def test_batches_of_8x1_and_2x4_with_unequal_responses_agree(cli, commands, tmp_path):
+    for size, turns in ((8, 1), (2, 4)):
+        split = ("--per_device_train_batch_size", size, "--gradient_accumulation_steps", turns)
+        cli(*commands["sft"][:5], *EXACT, *split, "--output_dir", tmp_path / f"{size}x{turns}")
+    assert record_of(tmp_path / "2x4")["gradient_accumulation_steps"] == 4
+    assert_agree(tmp_path / "8x1", tmp_path / "2x4")
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="describes a machine with no GPU")
+def test_launches_that_would_not_do_what_they_say_are_refused(refusal, commands, monkeypatch):
+    assert "FSDP needs GPUs" in refusal(*commands["sft"], "--fsdp")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert "a model of its own" in refusal(*commands["sft"], "--use_cpu", "false")
