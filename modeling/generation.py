@@ -2,14 +2,16 @@
 
 import random
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 import torch
 from tokenizers.decoders import DecodeStream
 
-from .decoding import Row, decode
+from .decoding import Row, choose_decoder
 from .errors import AtomError
 from .prompts import check_vocabulary, leading_ids, open_sequence
 from .sampling import Sampling
@@ -29,6 +31,8 @@ def generate_text(
 
     Settings: max_new_tokens, min_new_tokens, temperature (0 is greedy), top_k, top_p,
     repetition_penalty, seed and stop. Those left out come from the model's generation config.
+    `quantize="int8"` lets the CPU engine round the weights. `steer(index, window, logits)` is
+    called before each token of the prompt at that index, and may change the logits in place.
     """
     prompts: list[Any] = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
     pieces = _start(model, tokenizer, prompts, **settings)
@@ -44,6 +48,13 @@ def stream_text(model: Any, tokenizer: Any, prompt: str = "", **settings: Any) -
     return (piece for _, piece in _start(model, tokenizer, [prompt], **settings) if piece)
 
 
+def end_tokens(model: Any, tokenizer: Any) -> list[int]:
+    ids = _listed(tokenizer.eos_token_id) + _listed(model.generation_config.eos_token_id)
+    if not ids:
+        raise AtomError("Neither the tokenizer nor the model names an end token (eos_token).")
+    return list(dict.fromkeys(ids))
+
+
 class _Text:
     """One row's tokens as text, holding back half a character or what may become a stop string."""
 
@@ -55,6 +66,8 @@ class _Text:
 
     def add(self, token: int) -> str:
         text = self.held + (self.stream.step(self.backend, token) or "")
+        if not self.stops:
+            return text
         if found := [text.index(stop) for stop in self.stops if stop in text]:
             self.stopped, self.held = True, ""
             return text[: min(found)]
@@ -70,6 +83,8 @@ def _start(
     prompts: list[Any],
     seed: int | None = None,
     stop: str | Sequence[str] | None = None,
+    quantize: str | None = None,
+    steer: Callable[[int, list[int], np.ndarray], None] | None = None,
     **settings: Any,
 ) -> Iterator[tuple[int, str]]:
     """Checks a request at once, and returns its (prompt index, piece) pairs lazily."""
@@ -78,6 +93,8 @@ def _start(
     stops = _listed(stored.stop_strings if stop is None else stop)
     if not all(isinstance(text, str) and text for text in stops):
         raise AtomError(f"stop must be a non-empty string or a list of them, not {stop!r}.")
+    if quantize not in (None, "int8"):
+        raise AtomError(f'quantize must be "int8" or None, not {quantize!r}.')
     if wrong := [type(text).__name__ for text in prompts if not isinstance(text, str)]:
         raise AtomError(f"prompt must be a string, not {wrong[0]}.")
     if any(re.search("[\ud800-\udfff]", text) for text in prompts):
@@ -86,21 +103,28 @@ def _start(
         seed = int(torch.randint(2**62, ())) if sampling.temperature else 0
     elif not isinstance(seed, Integral):
         raise AtomError(f"seed must be a whole number, not {seed!r}.")
-    check_vocabulary(model, tokenizer)
-    end_ids = _listed(tokenizer.eos_token_id) + _listed(stored.eos_token_id)
-    if not end_ids:
-        raise AtomError("Neither the tokenizer nor the model names an end token (eos_token).")
+    check_vocabulary(model.config, tokenizer)
+    end_ids = end_tokens(model, tokenizer)
+
+    def adjust(index: int, logits: np.ndarray) -> None:
+        if rows[index].written < sampling.min_new_tokens:
+            for end in end_ids:
+                logits[end : end + 1] = -np.inf
+        if steer:
+            steer(index, rows[index].window, logits)
 
     leading = leading_ids(tokenizer)
     # Some decoders drop the space before the first token that they see, so they see this first.
     anchor = tokenizer.encode("a", add_special_tokens=False)
-    rows, texts = [], []
+    rows: list[Row] = []
+    texts = []
     for index, prompt in enumerate(prompts):
         ids = tokenizer.encode(prompt, add_special_tokens=False, verbose=False)
         window = open_sequence(ids, leading, end_ids[0])[-model.config.max_position_embeddings :]
-        rows.append(Row(window, random.Random(f"{seed}/{index}")))
+        steering = partial(adjust, index) if steer or sampling.min_new_tokens else None
+        rows.append(Row(window, random.Random(f"{seed}/{index}"), steering))
         texts.append(_Text(tokenizer, anchor if prompt else [], stops))
-    return _write(model, rows, texts, sampling, end_ids, len(tokenizer))
+    return _write(model, rows, texts, sampling, end_ids, len(tokenizer), quantize)
 
 
 def _write(
@@ -110,19 +134,23 @@ def _write(
     sampling: Sampling,
     end_ids: list[int],
     vocabulary: int,
+    quantize: str | None,
 ) -> Iterator[tuple[int, str]]:
-    context = model.config.max_position_embeddings
+    context, decode = model.config.max_position_embeddings, choose_decoder(model, quantize)
     waiting = list(range(len(rows))) if sampling.max_new_tokens else []
     while waiting:
         batch, waiting = waiting[:BATCH_ROWS], waiting[BATCH_ROWS:]
         for index in batch:
             rows[index].active = True
-        for _ in decode(model, [rows[index] for index in batch], sampling, end_ids, vocabulary):
-            for index in batch:
-                row, text = rows[index], texts[index]
-                ended = row.window[-1] in end_ids
+        for tokens in decode([rows[index] for index in batch], sampling, vocabulary):
+            for index, token in zip(batch, tokens, strict=True):
+                if token < 0:
+                    raise AtomError("The model's logits are not finite: its weights are damaged.")
+                row, text, ended = rows[index], texts[index], token in end_ids
+                row.window.append(token)
+                row.written += 1
                 if not ended:
-                    yield index, text.add(row.window[-1])
+                    yield index, text.add(token)
                 if ended or text.stopped or row.written == sampling.max_new_tokens:
                     row.active = False
                     yield index, text.held

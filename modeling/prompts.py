@@ -48,9 +48,9 @@ def open_sequence(ids: list[int], leading: list[int], end_id: int) -> list[int]:
     return (ids if ids[: len(leading)] == leading else leading + ids) or [end_id]
 
 
-def check_vocabulary(model: Any, tokenizer: Any) -> None:
-    if len(tokenizer) > model.config.vocab_size:
+def check_vocabulary(config: Any, tokenizer: Any) -> None:
+    if len(tokenizer) > config.vocab_size:
         raise AtomError(
             f"The tokenizer has {len(tokenizer):,} tokens but the model's embedding has only "
-            f"{model.config.vocab_size:,} rows. Use the tokenizer that the model was trained with."
+            f"{config.vocab_size:,} rows. Use the tokenizer that the model was trained with."
         )

@@ -10,7 +10,8 @@ from hypothesis import HealthCheck, settings
 
 import atom_hf
 from atom_hf.cli import main
-from tests.support import PUBLISHED, StandInHub
+from tests.stand_in_hub import StandInHub
+from tests.support import PUBLISHED, SMOLLM2
 
 settings.register_profile(
     "quick",
@@ -24,6 +25,7 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--real-data", type=Path, help="a folder of TinyStories samples")
+    parser.addoption("--transformers-4", type=Path, help="a folder with transformers 4.57 in it")
 
 
 @pytest.fixture(scope="session")
@@ -40,6 +42,12 @@ def private_caches(tmp_path_factory):
 @pytest.fixture(scope="session")
 def mini():
     return atom_hf.load()
+
+
+@pytest.fixture(scope="session")
+def smollm2(real_data):
+    """Downloaded, so it is used only along with the real data."""
+    return atom_hf.load(SMOLLM2)
 
 
 @pytest.fixture(scope="session")

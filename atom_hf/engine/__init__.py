@@ -1,0 +1,1 @@
+"""A CPU decoder for Llama models, on Numba. `generate_text` finds it through an entry point."""

@@ -1,0 +1,128 @@
+"""Kernels for everything in a layer but attention. Each does the units from `begin` to `end`."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from atom_hf.engine.layout import (
+    ADD,
+    DIGEST_WORDS,
+    FLOAT32,
+    GATE,
+    GROUP,
+    HIDDEN,
+    INPUTS,
+    INT8,
+    LOGITS,
+    PANEL,
+    PANEL_GROUP_BYTES,
+    ROW_GROUP_BYTES,
+    SEGMENT,
+)
+from atom_hf.engine.machine import floats, kernel, segment_at, words
+from atom_hf.engine.tiles import multiply
+from atom_hf.engine.vectors import (
+    exp,
+    first,
+    larger,
+    largest,
+    load,
+    splat,
+    store,
+    store_int8,
+    total,
+)
+
+VECTOR = 4 * PANEL  # bytes
+SEGMENT_BYTES = SEGMENT.itemsize
+LOOKAHEAD = 4096  # bytes; the CPU's own prefetcher does not run far enough ahead
+
+
+@kernel
+def row_of(job: Any, buffer: int, row: int) -> int:
+    return job.buffers + buffer * job.buffer_bytes + 4 * row * job.pitch
+
+
+@kernel
+def copy(source: int, target: int, count: int) -> None:
+    for index in range(count):
+        floats(target)[index] = floats(source)[index]
+
+
+@kernel
+def embed(job: Any, step: Any, begin: int, end: int) -> None:
+    """Units are segments."""
+    for index in range(begin, end):
+        segment = segment_at(job.segments + index * SEGMENT_BYTES)
+        for offset in range(segment.count):
+            token = words(segment.tokens)[segment.start + offset]
+            target = row_of(job, HIDDEN, segment.row + offset)
+            copy(step.weights + 4 * token * step.depth, target, step.depth)
+
+
+@kernel
+def prepare(job: Any, step: Any, begin: int, end: int) -> None:
+    """Makes rows a projection's input: normalised if there are gains, padded, and in its format."""
+    width, gains = step.depth, step.weights
+    for row in range(begin, end):
+        source, target = row_of(job, step.source, row), row_of(job, INPUTS, row)
+        factor = splat(1.0)
+        if gains:
+            squares = splat(0.0)
+            for at in range(0, width, PANEL):
+                values = first(load(source + 4 * at), width - at, 0.0)
+                squares = squares + values * values
+            factor = splat(1 / math.sqrt(total(squares) / width + job.epsilon))
+        for at in range(0, width, GROUP):
+            low = first(load(source + 4 * at), width - at, 0.0) * factor
+            high = first(load(source + 4 * at + VECTOR), width - at - PANEL, 0.0) * factor
+            if gains:
+                low, high = low * load(gains + 4 * at), high * load(gains + 4 * at + VECTOR)
+            if job.format == INT8:
+                _quantise(low, high, target + at // GROUP * ROW_GROUP_BYTES)
+            else:
+                store(target + 4 * at, low)
+                store(target + 4 * at + VECTOR, high)
+
+
+@kernel
+def _quantise(low: Any, high: Any, group: int) -> None:
+    peak = largest(larger(larger(low, high), larger(splat(1e-20) - low, splat(1e-20) - high)))
+    inverse = splat(np.float32(127) / peak)
+    stored = store_int8(group, low * inverse) + store_int8(group + PANEL, high * inverse)
+    floats(group + GROUP)[0] = peak / np.float32(127)
+    words(group + GROUP)[1] = -128 * np.int32(total(stored))
+
+
+@kernel
+def project(job: Any, step: Any, begin: int, end: int, scratch: int) -> None:
+    """Units are panels or, in a gated step, pairs of a gate panel and an up panel."""
+    form, depth, rows, pitch = job.format, step.depth, job.row_count, 4 * job.pitch
+    size = depth * PANEL * (4 if form == FLOAT32 else 2)
+    size = depth // GROUP * PANEL_GROUP_BYTES if form == INT8 else size
+    inputs, target, target_pitch = row_of(job, INPUTS, 0), row_of(job, step.target, 0), pitch
+    if step.target == LOGITS:
+        target, target_pitch = job.logits, 4 * job.logit_pitch
+    # One row waits on memory throughout. Several have the time to fetch the next panel whole.
+    gated, ahead = step.kind == GATE, LOOKAHEAD if rows == 1 else size
+    for unit in range(begin, end):
+        output = target + unit * VECTOR
+        for part in range(1 + gated):
+            panel = step.weights + (unit * (1 + gated) + part) * size
+            y = (scratch, VECTOR) if part else (output, target_pitch)
+            multiply(form, (panel, ahead, depth), rows, (inputs, pitch), y, step.kind == ADD)
+        for row in range(rows if gated else 0):
+            gate, up = load(output + row * pitch), load(scratch + row * VECTOR)
+            store(output + row * pitch, gate * up / (splat(1.0) + exp(splat(0.0) - gate)))
+
+
+@kernel
+def digest(step: Any, begin: int, end: int) -> int:
+    """Units are runs of words. Each word's multiplier depends on its place, so moves show too."""
+    result, data = np.uint64(0), words(step.weights)
+    for index in range(begin * DIGEST_WORDS, min(end * DIGEST_WORDS, step.depth)):
+        key = np.uint32(np.uint32(index) * np.uint32(0x9E3779B1))
+        key = np.uint32(key ^ (key >> np.uint32(15)) | np.uint32(1))
+        result += np.uint64(np.uint32(data[index])) * np.uint64(key)
+    return np.int64(result)  # type: ignore[return-value]

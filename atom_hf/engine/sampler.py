@@ -1,0 +1,122 @@
+"""Chooses each row's next token as transformers' processors would, without sorting."""
+
+from typing import Any
+
+import numpy as np
+
+from atom_hf.engine.layers import SEGMENT_BYTES, VECTOR
+from atom_hf.engine.layout import PANEL
+from atom_hf.engine.machine import float_of_bits, floats, kernel, segment_at, words
+from atom_hf.engine.vectors import (
+    exp,
+    first,
+    larger,
+    largest,
+    load,
+    splat,
+    store,
+    total,
+    where_at_least,
+)
+
+BUCKETS = 8 * PANEL
+NEGLIGIBLE = 30.0  # nats below the likeliest token: one chance in 10^13
+INFINITY_BITS = 0x7F800000
+
+
+@kernel
+def sample(job: Any, begin: int, end: int, scratch: int) -> None:
+    """Units are segments, which move on to the token chosen. If no logit is finite, it is -1."""
+    for index in range(begin, end):
+        segment = segment_at(job.segments + index * SEGMENT_BYTES)
+        logits = job.logits + 4 * index * job.logit_pitch
+        segment.start += 1
+        if job.repetition_penalty != 1:
+            _penalise(floats(logits), segment, np.float32(job.repetition_penalty), floats(scratch))
+        segment.chosen = _choose(job, logits, segment.draw, scratch)
+        words(segment.tokens)[segment.start] = max(segment.chosen, 0)
+
+
+@kernel
+def _penalise(logits: Any, segment: Any, penalty: Any, before: Any) -> None:
+    tokens = words(segment.tokens)
+    for index in range(segment.start):  # read first, so that a repeated token counts once
+        before[index] = logits[tokens[index]]
+    for index in range(segment.start):
+        value = before[index]
+        logits[tokens[index]] = value * penalty if value < 0 else value / penalty
+
+
+@kernel
+def _choose(job: Any, logits: int, draw: float, scratch: int) -> int:
+    span = 4 * (job.logit_pitch + BUCKETS)
+    values, weights, tokens = scratch, scratch + span, words(scratch + 2 * span)
+    for at in range(0, BUCKETS, PANEL):
+        store(values + 4 * at, splat(-np.inf))
+        store(weights + 4 * at, splat(1.0))
+    peaks, check = splat(-np.inf), splat(0.0)
+    for at in range(0, job.vocabulary, PANEL):
+        some = first(load(logits + 4 * at), job.vocabulary - at, -np.inf)
+        bucket = values + 4 * (at % BUCKETS)
+        store(bucket, larger(some, load(bucket)))
+        peaks, check = larger(some, peaks), check + larger(splat(0.0), some)
+    peak = largest(peaks)
+    if not (np.isfinite(peak) and total(check) >= 0):
+        return -1
+
+    # The k-th largest of the buckets' peaks rules out all but a few more than k tokens.
+    floor = np.float32(max(peak - NEGLIGIBLE * job.temperature, -1e38))
+    if job.temperature and 0 < job.top_k <= BUCKETS:
+        floor = max(floor, _threshold(values, weights, BUCKETS, job.top_k))
+    count = 0
+    for at in range(0, job.vocabulary, PANEL):
+        if largest(load(logits + 4 * at)) >= floor:
+            for token in range(at, min(at + PANEL, job.vocabulary)):
+                floats(values)[count], tokens[count] = floats(logits)[token], token
+                count += floats(logits)[token] >= floor
+    if not job.temperature:
+        return tokens[0]
+
+    store(values + 4 * count, splat(-np.inf))
+    if 0 < job.top_k < count:
+        for at in range(0, count, PANEL):
+            store(weights + 4 * at, splat(1.0))
+        floor = _threshold(values, weights, count, job.top_k)
+    temperature = splat(min(max(job.temperature, 1e-30), 1e30))
+    for at in range(0, 4 * count, VECTOR):
+        some = load(values + at)
+        store(weights + at, where_at_least(some, floor, exp((some - splat(peak)) / temperature)))
+    if job.top_p < 1:
+        wanted = max(job.top_p * _mass(values, weights, count, floor), 0.5)  # the peak weighs 1
+        floor = max(floor, _threshold(values, weights, count, wanted))
+    left, chosen = draw * _mass(values, weights, count, floor), tokens[0]
+    for index in range(count):
+        if floats(values)[index] >= floor and floats(weights)[index] > 0:
+            left, chosen = left - floats(weights)[index], tokens[index]
+            if left < 0:
+                break
+    return chosen
+
+
+@kernel
+def _mass(values: int, weights: int, count: int, floor: Any) -> float:
+    sums = splat(0.0)
+    for at in range(0, 4 * count, VECTOR):
+        sums = sums + where_at_least(load(values + at), floor, load(weights + at))
+    return total(sums)
+
+
+@kernel
+def _threshold(values: int, weights: int, count: int, wanted: float) -> Any:
+    """The highest floor that keeps the wanted weight. Floats are ordered as their bits are."""
+    low, high = -INFINITY_BITS, INFINITY_BITS
+    while high - low > 1:
+        middle = (low + high) >> 1
+        enough = _mass(values, weights, count, _ranked(middle)) >= wanted
+        low, high = (middle, high) if enough else (low, middle)
+    return _ranked(low)
+
+
+@kernel
+def _ranked(rank: int) -> Any:
+    return float_of_bits(rank) if rank >= 0 else -float_of_bits(-rank)

@@ -1,0 +1,174 @@
+"""The one matrix kernel: a few rows of input times one panel, with the sums held in registers.
+
+Projections, attention scores and the mixing of values all use it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+
+from atom_hf.engine.layout import (
+    BFLOAT16,
+    FLOAT32,
+    GROUP,
+    INT8,
+    PANEL,
+    PANEL_GROUP_BYTES,
+    ROW_GROUP_BYTES,
+)
+from atom_hf.engine.machine import F32, I8, I16, I32, I64, call, kernel, primitive, read, write
+from atom_hf.engine.vectors import FLOATS, FUSED, HALVES, broadcast, widen
+
+FEATURES = set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
+LANES = 16 if "+avx512f" in FEATURES else 8 if "+avx2" in FEATURES else 4
+HAS_VNNI = ("+avx512vnni" if LANES == 16 else "+avxvnni") in FEATURES
+ROWS = 8 if LANES == 16 else 2  # as many as the registers hold
+
+# An address; how many bytes ahead of it lies what to fetch meanwhile; and an even depth.
+Panel = tuple[int, int, int]
+Rows = tuple[int, int]  # an address, and the bytes from one row to the next
+
+REGISTER = ir.VectorType(I32, LANES)
+SHORTS, PRODUCTS = ir.VectorType(I16, 2 * LANES), ir.VectorType(I32, 2 * LANES)
+
+
+def _dot_bytes(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
+    """Adds to each 32-bit lane the four products of its bytes."""
+    if HAS_VNNI:
+        name = f"llvm.x86.avx512.vpdpbusd.{32 * LANES}"
+        return call(builder, name, REGISTER, sums, unsigned, signed)
+    unsigned, signed = builder.bitcast(unsigned, SHORTS), builder.bitcast(signed, SHORTS)
+    even = builder.and_(unsigned, SHORTS(255)), builder.shl(signed, SHORTS(8))
+    odd = builder.lshr(unsigned, SHORTS(8)), signed
+    for left, right in (even, odd):
+        right = builder.ashr(right, SHORTS(8))
+        if LANES == 8:
+            pairs = call(builder, "llvm.x86.avx2.pmadd.wd", REGISTER, left, right)
+        else:
+            products = builder.mul(builder.sext(left, PRODUCTS), builder.sext(right, PRODUCTS))
+            masks = [REGISTER(list(range(start, 2 * LANES, 2))) for start in (0, 1)]
+            pairs = builder.add(*(builder.shuffle_vector(products, products, m) for m in masks))
+        sums = builder.add(sums, pairs)
+    return sums
+
+
+def _joined(builder: Any, parts: list[Any]) -> Any:
+    while len(parts) > 1:
+        mask = ir.VectorType(I32, lanes := 2 * parts[0].type.count)(list(range(lanes)))
+        parts = [builder.shuffle_vector(*parts[n : n + 2], mask) for n in range(0, len(parts), 2)]
+    return parts[0]
+
+
+def _prefetch(builder: Any, address: Any, ahead: Any, size: int) -> None:
+    address = builder.add(address, ahead)
+    for offset in range(0, size, 64):
+        pointer = builder.inttoptr(builder.add(address, I64(offset)), I8.as_pointer())
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+
+
+def _advanced(builder: Any, address: Any, index: Any, size: int) -> Any:
+    return builder.add(address, builder.mul(index, I64(size)))
+
+
+def _accumulate(builder: Any, slot: Any, a: Any, b: Any) -> None:
+    product = builder.fmul(a, b, flags=FUSED)
+    builder.store(builder.fadd(builder.load(slot), product, flags=FUSED), slot)
+
+
+def _float_sums(
+    builder: Any, form: int, panel: Any, ahead: Any, inputs: list[Any], depth: Any
+) -> list[Any]:
+    # A lone row sums even and odd inputs apart, so that each addition need not wait for the last.
+    chains, size = 2 if len(inputs) == 1 else 1, PANEL * (4 if form == FLOAT32 else 2)
+    slots = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in inputs * chains]
+    with cgutils.for_range(builder, builder.udiv(depth, I64(2))) as loop:
+        here = _advanced(builder, panel, loop.index, 2 * size)
+        _prefetch(builder, here, ahead, 2 * size)
+        for half in range(2):
+            weights = read(builder, FLOATS if form == FLOAT32 else HALVES, here, half * size)
+            weights = weights if form == FLOAT32 else widen(builder, weights)
+            for row, start in enumerate(inputs):
+                value = read(builder, F32, _advanced(builder, start, loop.index, 8), 4 * half)
+                _accumulate(builder, slots[row + half % chains], weights, broadcast(builder, value))
+    sums = [builder.load(slot) for slot in slots]
+    return sums if chains == 1 else [builder.fadd(*sums)]
+
+
+def _int8_sums(
+    builder: Any, form: int, panel: Any, ahead: Any, inputs: list[Any], depth: Any
+) -> list[Any]:
+    slots = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in inputs]
+    with cgutils.for_range(builder, builder.udiv(depth, I64(GROUP))) as group:
+        here = _advanced(builder, panel, group.index, PANEL_GROUP_BYTES)
+        rows = [_advanced(builder, start, group.index, ROW_GROUP_BYTES) for start in inputs]
+        offsets = [broadcast(builder, read(builder, I32, row, GROUP + 4), LANES) for row in rows]
+        sums = [
+            [cgutils.alloca_once_value(builder, offset) for _ in range(PANEL // LANES)]
+            for offset in offsets
+        ]
+        with cgutils.for_range(builder, I64(GROUP // 4)) as quad:
+            block = _advanced(builder, here, quad.index, 4 * PANEL)
+            _prefetch(builder, block, ahead, 4 * PANEL)
+            weights = [read(builder, REGISTER, block, at) for at in range(0, 4 * PANEL, 4 * LANES)]
+            for row, parts in zip(rows, sums, strict=True):
+                four = read(builder, I32, _advanced(builder, row, quad.index, 4))
+                four = broadcast(builder, four, LANES)
+                for part, weight in zip(parts, weights, strict=True):
+                    builder.store(_dot_bytes(builder, builder.load(part), weight, four), part)
+        _prefetch(builder, builder.add(here, I64(GROUP * PANEL)), ahead, 2 * PANEL)
+        scales = widen(builder, read(builder, HALVES, here, GROUP * PANEL))
+        for slot, row, parts in zip(slots, rows, sums, strict=True):
+            whole = _joined(builder, [builder.load(part) for part in parts])
+            scale = builder.fmul(scales, broadcast(builder, read(builder, F32, row, GROUP)))
+            _accumulate(builder, slot, builder.sitofp(whole, FLOATS), scale)
+    return [builder.load(slot) for slot in slots]
+
+
+def _tile(form: int, rows: int) -> Any:
+    @primitive(types.void, *[types.int64] * 7, types.boolean)
+    def tile(builder: Any, *values: Any) -> None:
+        panel, ahead, depth, source, source_pitch, target, target_pitch, add = values
+        inputs = [_advanced(builder, source, source_pitch, row) for row in range(rows)]
+        sums = (_int8_sums if form == INT8 else _float_sums)(
+            builder, form, panel, ahead, inputs, depth
+        )
+        for row, value in enumerate(sums):
+            output = _advanced(builder, target, target_pitch, row)
+            before = builder.select(add, read(builder, FLOATS, output), FLOATS(None))
+            write(builder, builder.fadd(before, value), output)
+
+    return tile
+
+
+def _multiplier(form: int) -> Callable[..., None]:
+    several, single = _tile(form, ROWS), _tile(form, 1)
+
+    @kernel
+    def multiply_rows(panel: Panel, rows: int, x: Rows, y: Rows, add: bool) -> None:
+        (weights, ahead, depth), (source, x_pitch), (target, y_pitch) = panel, x, y
+        for _ in range(rows // ROWS):
+            several(weights, ahead, depth, source, x_pitch, target, y_pitch, add)
+            source, target = source + ROWS * x_pitch, target + ROWS * y_pitch
+        for _ in range(rows % ROWS):
+            single(weights, ahead, depth, source, x_pitch, target, y_pitch, add)
+            source, target = source + x_pitch, target + y_pitch
+
+    return multiply_rows
+
+
+_float32, _bfloat16, _int8 = map(_multiplier, (FLOAT32, BFLOAT16, INT8))
+
+
+@kernel
+def multiply(form: int, panel: Panel, rows: int, x: Rows, y: Rows, add: bool) -> None:
+    """y[rows, PANEL] = x[rows, depth] @ panel, or += with `add`."""
+    if form == INT8:
+        _int8(panel, rows, x, y, add)
+    elif form == BFLOAT16:
+        _bfloat16(panel, rows, x, y, add)
+    else:
+        _float32(panel, rows, x, y, add)

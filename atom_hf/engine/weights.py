@@ -1,0 +1,140 @@
+"""A model's weights as panels, with the program that runs them. Repacked when any bit changes."""
+
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from atom_hf.engine import layout
+from atom_hf.engine.layout import (
+    BFLOAT16,
+    FLOAT32,
+    GROUP,
+    HIDDEN,
+    INT8,
+    JOB,
+    LOGITS,
+    MIXED,
+    PANEL,
+    QKV,
+    STEP,
+    address,
+    aligned_zeros,
+    padded,
+)
+from atom_hf.engine.support import Llama
+from atom_hf.engine.team import TEAM
+from atom_hf.modeling.errors import AtomError
+
+_PACKED: "weakref.WeakKeyDictionary[Any, dict[bool, Weights]]" = weakref.WeakKeyDictionary()
+
+
+def weights_of(model: Any, llama: Llama, quantised: bool) -> "Weights":
+    current, known = (llama.shape, _fingerprint(llama.tensors())), _PACKED.setdefault(model, {})
+    weights = known.get(quantised)
+    if weights is None or weights.fingerprint != current:
+        known.pop(quantised, None)
+        del weights  # so that the old and the new are not held at once
+        weights = known[quantised] = Weights(llama, quantised, current)
+    return weights
+
+
+def _fingerprint(tensors: list[Tensor]) -> object:
+    """Reads every byte, because a write through `.data` or NumPy leaves no other trace."""
+    places = [(tensor.data_ptr(), tensor.nbytes // 4) for tensor in tensors]
+    steps, job = np.zeros(len(tensors), STEP), np.zeros(1, JOB)
+    steps["kind"], (steps["weights"], steps["depth"]) = layout.DIGEST, zip(*places, strict=True)
+    TEAM.run(address(job), address(steps), len(steps))
+    return places, [tensor.dtype for tensor in tensors], steps["digest"].tobytes()
+
+
+class Weights:
+    def __init__(self, llama: Llama, quantised: bool, fingerprint: object) -> None:
+        self.shape, self.fingerprint, self.layers = llama.shape, fingerprint, len(llama.layers)
+        if not all(np.isfinite(_array(tensor)).all() for tensor in llama.tensors()):
+            raise AtomError("The model's weights are damaged: some are not finite.")
+        matrices = [tensor for layer in llama.layers for tensor in layer if tensor.ndim == 2]
+        matrices.append(llama.head)
+        self.format = INT8 if quantised else BFLOAT16 if all(map(_is_bf16, matrices)) else FLOAT32
+        # One allocation, in the order of use: large pages cover it, and prefetching runs on.
+        sizes = [padded(len(m), PANEL) * padded(m.shape[1], GROUP) for m in matrices]
+        per_weight = {FLOAT32: 4, BFLOAT16: 2, INT8: 1 + 2 / GROUP}[self.format]
+        self._free = aligned_zeros((int(sum(sizes) * per_weight),), np.uint8)
+        self._steps: list[tuple[int, ...]] = []
+        self._held: list[np.ndarray] = []
+
+        shape = self.shape
+        self._step(layout.EMBED, _array(llama.embedding), depth=shape.width)
+        for index, layer in enumerate(llama.layers):
+            norm, query, key, value, output, mlp_norm, gate, up, down = map(_array, layer)
+            self._project(layout.PROJECT, HIDDEN, norm, QKV, np.concatenate([query, key, value]))
+            self._step(layout.ATTEND, layer=index)
+            prompt_steps = len(self._steps)
+            self._project(layout.ADD, MIXED, None, HIDDEN, output)
+            self._project(layout.GATE, HIDDEN, mlp_norm, MIXED, gate, up)
+            self._project(layout.ADD, MIXED, None, HIDDEN, down)
+        self._project(layout.PROJECT, HIDDEN, _array(llama.norm), LOGITS, _array(llama.head))
+        self._step(layout.SAMPLE)
+        self.program = np.array(self._steps, STEP)
+        # Nothing reads what the last layer makes of a prompt, but for its keys and values.
+        self.prompt_program = self.program[:prompt_steps].copy()
+        self.prompt_program["kind"][-1] = layout.REMEMBER
+
+        angles = np.outer(np.arange(shape.context, dtype=np.float32), _array(llama.frequencies))
+        table = np.hstack([np.cos(angles), np.sin(angles)]) * np.float32(shape.rope_scale)
+        self.rotations = np.pad(table.ravel(), (0, PANEL))
+
+    def _step(self, kind: int, weights: np.ndarray | None = None, **fields: int) -> None:
+        fields["kind"] = kind
+        if weights is not None:
+            self._held.append(weights)
+            fields["weights"] = address(weights)
+        self._steps.append(tuple(fields.get(name, 0) for name in STEP.names or ()))
+
+    def _project(
+        self, kind: int, source: int, gains: np.ndarray | None, target: int, *matrices: np.ndarray
+    ) -> None:
+        """Two matrices take turns, panel by panel."""
+        width = matrices[0].shape[1]
+        gains = None if gains is None else np.pad(gains, (0, GROUP))
+        self._step(layout.PREPARE, gains, source=source, depth=width)
+        count, depth = padded(len(matrices[0]), PANEL) // PANEL, padded(width, GROUP)
+        start = self._free
+        for row in range(0, count * PANEL, 8 * PANEL):  # few enough to stay in cache
+            blocks = [_panels(matrix[row : row + 8 * PANEL], depth) for matrix in matrices]
+            data = _encode(np.stack(blocks, 1).reshape(-1, PANEL, depth), self.format)
+            self._free[: data.size], self._free = data, self._free[data.size :]
+        self._step(kind, start, target=target, depth=depth, panels=count)
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().to(torch.float32).numpy()
+
+
+def _is_bf16(tensor: Tensor) -> bool:
+    return tensor.dtype == torch.bfloat16 or not np.bitwise_or.reduce(
+        _array(tensor).view(np.uint32), None
+    ) & np.uint32(0xFFFF)
+
+
+def _panels(matrix: np.ndarray, depth: int) -> np.ndarray:
+    """[panels, PANEL, depth], filled out with zeros."""
+    missing = -len(matrix) % PANEL, depth - matrix.shape[1]
+    matrix = np.pad(matrix, [(0, count) for count in missing]) if any(missing) else matrix
+    return matrix.reshape(-1, PANEL, depth)
+
+
+def _encode(panels: np.ndarray, form: int) -> np.ndarray:
+    if form != INT8:
+        values = panels if form == FLOAT32 else (panels.view(np.uint32) >> 16).astype(np.uint16)
+        return values.transpose(0, 2, 1).ravel().view(np.uint8)
+    groups = panels.reshape(len(panels), PANEL, -1, GROUP)
+    exact = np.maximum(np.abs(groups).max(-1, keepdims=True) / np.float32(127), np.float32(1e-20))
+    bits = (exact.view(np.uint32) + 0xFFFF) >> 16  # rounded up to bf16, so that nothing clips
+    levels = (groups / (bits << 16).view(np.float32) + np.float32(128.5)).astype(np.uint8)
+    quads = np.ascontiguousarray(levels.view(np.uint32).transpose(0, 2, 3, 1))
+    scales = np.ascontiguousarray(bits.astype(np.uint16).transpose(0, 2, 3, 1))
+    parts = [part.view(np.uint8).reshape(*part.shape[:2], -1) for part in (quads, scales)]
+    return np.concatenate(parts, -1).ravel()

@@ -1,0 +1,183 @@
+"""The engine against torch: logits, text, perplexity and sampled frequencies."""
+
+import json
+import platform
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.stats import chisquare
+
+import atom_hf
+from atom_hf import AtomError
+from atom_hf.engine.batch import Batch
+from atom_hf.engine.layout import BFLOAT16, FLOAT32
+from atom_hf.engine.support import read_llama
+from atom_hf.engine.weights import weights_of
+from atom_hf.modeling.sampling import Sampling
+from tests.support import ROOT, python, through_torch
+
+
+def batch_of(model, prompts, quantised=False, **sampling):
+    weights = weights_of(model, read_llama(model), quantised)
+    return Batch(weights, prompts, Sampling(**sampling), model.config.vocab_size)
+
+
+def random_llama(heads=6, key_heads=2, head_width=12, width=72, mlp=100, **more):
+    torch.manual_seed(0)
+    config = hf.LlamaConfig(
+        hidden_size=width, intermediate_size=mlp, num_hidden_layers=2, num_attention_heads=heads,
+        num_key_value_heads=key_heads, head_dim=head_width, vocab_size=301, initializer_range=0.1,
+        max_position_embeddings=300, **more,
+    )  # fmt: skip
+    model = hf.LlamaForCausalLM(config).eval().requires_grad_(False)
+    for weight in model.parameters():
+        if weight.ndim == 1:
+            weight.uniform_(0.5, 1.5)
+    return model
+
+
+def worst_error(model, lengths, quantised=False, steps=3):
+    prompts = [torch.randint(model.config.vocab_size, (n,)).tolist() for n in lengths]
+    batch, worst = batch_of(model, prompts, quantised, max_new_tokens=1), 0
+    for _ in range(steps):
+        expected = torch.cat([model(torch.tensor([ids])).logits[:, -1] for ids in prompts])
+        worst = max(worst, np.abs(batch.forward() - expected.numpy()).max() / expected.std().item())
+        for ids, token in zip(prompts, batch.sample([0.5] * len(prompts)), strict=True):
+            ids.append(token)
+    return worst
+
+
+@settings(max_examples=25)
+@given(
+    key_heads=st.integers(1, 3),
+    group=st.integers(1, 3),
+    half=st.integers(1, 40),
+    width=st.integers(8, 30),
+    mlp=st.integers(1, 150),
+    tied=st.booleans(),
+    lengths=st.lists(st.integers(1, 70), min_size=1, max_size=11),
+)
+def test_any_shape_gives_torchs_logits(key_heads, group, half, width, mlp, tied, lengths):
+    heads = key_heads * group
+    model = random_llama(heads, key_heads, 2 * half, width * heads, mlp, tie_word_embeddings=tied)
+    assert worst_error(model, lengths) < 1e-4
+
+
+def test_every_format_with_long_prompts_and_growing_caches():
+    model = random_llama(rope_parameters={"rope_type": "yarn", "factor": 2.0, "rope_theta": 500.0})
+    lengths = [1, 31, 290, 32, 2, 3, 4, 5, 200]
+    assert worst_error(model, lengths) < 1e-4
+    assert 1e-4 < worst_error(model, lengths, quantised=True) < 0.2
+    assert batch_of(model, [[1]]).weights.format == FLOAT32
+    assert worst_error(model.bfloat16().float(), lengths) < 1e-4
+    assert batch_of(model, [[1]]).weights.format == BFLOAT16
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 instruction sets")
+@pytest.mark.parametrize(
+    ("cpu", "features", "lanes"), [("haswell", "+avx2,+fma", 8), ("generic", "", 4)]
+)
+def test_the_portable_kernels(cpu, features, lanes):
+    script = (
+        f"import runpy, sys; sys.path.append({str(ROOT)!r})\n"
+        f"tests = runpy.run_path({__file__!r})\n"
+        "tests['test_every_format_with_long_prompts_and_growing_caches']()\n"
+        "from atom_hf.engine import tiles; print(tiles.LANES, tiles.HAS_VNNI)"
+    )
+    done = python("-c", script, env={"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features})
+    assert done.stdout == f"{lanes} False\n"
+
+
+@pytest.mark.parametrize("name", ["mini", "smollm2"])
+def test_logits_and_greedy_text_match_torch_on_the_story_openings(request, real_data, name):
+    model, tokenizer = request.getfixturevalue(name)
+    openings = json.loads((real_data / "story-openings.json").read_text())
+    prompts = tokenizer(openings[:4])["input_ids"]
+    with torch.no_grad():
+        expected = torch.cat([model(torch.tensor([ids])).logits[:, -1] for ids in prompts])
+    assert np.abs(batch_of(model, prompts).forward() - expected.numpy()).max() < 1e-3
+    greedy = {"temperature": 0, "max_new_tokens": 16}
+    texts = atom_hf.generate_text(model, tokenizer, openings, **greedy)
+    with through_torch(model):
+        assert texts == atom_hf.generate_text(model, tokenizer, openings, **greedy)
+    assert len(texts) == 44
+
+
+def perplexity(model, windows, quantised):
+    """Of the engine's own logits, by making it write each window."""
+    batch, total = batch_of(model, windows[:, :1].tolist(), quantised, temperature=0), 0.0
+    rows = np.arange(len(windows))
+    for targets in windows.T[1:]:
+        logits = batch.forward()
+        total -= torch.from_numpy(logits).log_softmax(-1).numpy()[rows, targets].sum()
+        logits[rows, targets] = 1e30
+        batch.sample([0.0] * len(rows))
+    return np.exp(total / windows[:, 1:].size)
+
+
+@pytest.mark.parametrize(("name", "rows", "limit"), [("mini", 128, 0.005), ("smollm2", 16, 0.01)])
+def test_int8_hardly_raises_perplexity(request, real_data, name, rows, limit):
+    model, tokenizer = request.getfixturevalue(name)
+    lines = (real_data / "stories-valid.jsonl").read_text().splitlines()[:300]
+    text = tokenizer.eos_token.join(json.loads(line)["text"] for line in lines)
+    windows = np.array(tokenizer.encode(text, verbose=False)[: rows * 256]).reshape(rows, 256)
+    exact, rounded = (perplexity(model, windows, quantised) for quantised in (False, True))
+    assert exact != rounded < exact * (1 + limit) < 12
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        {"temperature": 1.3},
+        {"temperature": 2.0, "top_k": 20, "repetition_penalty": 1.5},
+        {"temperature": 2.0, "top_p": 0.7},
+        {"temperature": 3.0, "top_k": 300, "top_p": 0.8, "repetition_penalty": 0.7},
+    ],
+    ids=str,
+)
+def test_sampled_frequencies_match_transformers_processors(tiny, sampling):
+    model, tokenizer = tiny
+    ids = torch.tensor([tokenizer.encode("The dog and the cat and the")])
+    processors = [
+        hf.RepetitionPenaltyLogitsProcessor(sampling.get("repetition_penalty", 1.0)),
+        hf.TemperatureLogitsWarper(sampling["temperature"]),
+        hf.TopKLogitsWarper(sampling.get("top_k", 384)),
+        hf.TopPLogitsWarper(sampling.get("top_p", 1.0)),
+    ]
+    scores = hf.LogitsProcessorList(processors)(ids, model(ids).logits[:, -1].detach())
+    expected = 4000 * scores[0].double().softmax(0).numpy()
+    batch = batch_of(model, ids.tolist() * 4000, max_new_tokens=1, **sampling)
+    batch.forward()
+    found = np.bincount(batch.sample(np.random.default_rng(0).random(4000)), minlength=384)
+    assert not found[expected == 0].any()
+    bins = np.unique(
+        np.where(expected < 5, expected.argmax(), np.arange(384)), return_inverse=True
+    )[1]
+    assert chisquare(np.bincount(bins, found), np.bincount(bins, expected)).pvalue > 0.001
+
+
+def test_a_seed_gives_one_text_on_both_decoders_past_the_context(tiny):
+    model, tokenizer = tiny
+    sampling = {"seed": 3, "top_p": 0.9, "repetition_penalty": 1.2, "min_new_tokens": 100}
+    prompts = ["", "Tom had a ball", "The"]
+    texts = model.generate_text(tokenizer, prompts, max_new_tokens=150, **sampling)
+    with through_torch(model):
+        assert model.generate_text(tokenizer, prompts, max_new_tokens=150, **sampling) == texts
+
+
+@pytest.mark.parametrize("prompt", [[], [-1], [384], [1] * 65])
+def test_bad_ids_and_lengths_never_reach_a_kernel(tiny, prompt):
+    with pytest.raises(AtomError):
+        batch_of(tiny[0], [[1], prompt])
+
+
+def test_a_sequence_cannot_run_past_the_context(tiny):
+    batch = batch_of(tiny[0], [[1] * 64])
+    batch.forward()
+    batch.sample([0.5])
+    with pytest.raises(AtomError, match="outgrown"):
+        batch.forward()

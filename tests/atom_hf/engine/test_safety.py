@@ -1,0 +1,143 @@
+"""The engine is never stale, and survives what programs do around it."""
+
+import copy
+import gc
+import itertools
+import os
+import signal
+import tracemalloc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import peft
+import pytest
+import torch
+
+import atom_hf
+from atom_hf import AtomError
+from atom_hf.engine.support import read_llama
+from tests.support import python, through_torch
+
+SETTINGS = {"seed": 0, "max_new_tokens": 40, "min_new_tokens": 40}
+
+
+def write(model, tokenizer, prompt="The dog", **more):
+    return atom_hf.generate_text(model, tokenizer, prompt, **SETTINGS | more)
+
+
+def down(model):
+    return model.model.layers[0].mlp.down_proj
+
+
+def train(model):
+    ids = torch.arange(30)[None]
+    model(ids, labels=ids).loss.backward()
+    torch.optim.SGD(model.parameters(), 0.5).step()
+
+
+CHANGES = {
+    "training": train,
+    "loading": lambda m: m.load_state_dict({k: v * 0.7 for k, v in m.state_dict().items()}),
+    "signs, through .data": lambda m: down(m).weight.data.neg_(),
+    "order, through .data": lambda m: down(m).weight.data.copy_(down(m).weight.data.flip(0)),
+    "one number, through NumPy": lambda m: m.model.norm.weight.data.numpy().put(3, 90),
+    "a new tensor": lambda m: setattr(down(m).weight, "data", down(m).weight.data * 3),
+    "rope": lambda m: m.model.rotary_emb.inv_freq.mul_(3),
+    "a layer less": lambda m: m.model.layers.pop(1),
+    "a hook": lambda m: down(m).register_forward_hook(lambda module, inputs, output: -output),
+    "a bias": lambda m: setattr(down(m), "bias", torch.nn.Parameter(torch.ones(48))),
+    "an activation": lambda m: setattr(m.model.layers[0].mlp, "act_fn", torch.nn.Tanh()),
+    "a forward": lambda m: setattr(m.model.layers[0].mlp, "forward", torch.zeros_like),
+    "an epsilon": lambda m: setattr(m.model.layers[0].input_layernorm, "variance_epsilon", 1.0),
+    "an adapter": lambda m: peft.get_peft_model(
+        m, peft.LoraConfig(target_modules=["down_proj"], lora_alpha=99, init_lora_weights=False)
+    ),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_changed_model_gives_torchs_new_text(tiny, change):
+    torch.manual_seed(0)
+    model, tokenizer = copy.deepcopy(tiny[0]), tiny[1]
+    assert read_llama(model)
+    before, rounded = write(model, tokenizer), write(model, tokenizer, quantize="int8")
+    CHANGES[change](model)
+    after = write(model, tokenizer)
+    assert write(model, tokenizer, quantize="int8") != rounded
+    with through_torch(model):
+        assert write(model, tokenizer) == after != before
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("name", ["model.norm.weight", "model.layers.0.mlp.up_proj.weight"])
+def test_damaged_weights_are_an_error(tiny, name, quantize):
+    model = copy.deepcopy(tiny[0])
+    model.get_parameter(name).data[0] = torch.nan
+    with pytest.raises(AtomError, match="not finite"):
+        write(model, tiny[1], quantize=quantize)
+
+
+def test_callers_at_once_and_abandoned_streams_do_not_disturb_each_other(tiny, mini):
+    jobs = [(*pair, prompt) for pair in (tiny, mini) for prompt in ("A", "The cat", "Tom")] * 3
+    expected = [write(*job) for job in jobs]
+    paused = atom_hf.stream_text(*mini, "Tom", **SETTINGS)
+    start = next(paused)
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(write, *zip(*jobs, strict=True))) == expected
+    assert "Tom" + start + "".join(paused) == expected[-1]
+
+
+def test_an_interrupt_at_any_moment_leaves_it_working(tiny):
+    expected, before = write(*tiny), signal.signal(signal.SIGALRM, signal.default_int_handler)
+    for moment in range(1, 30):
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, moment * 3e-4)
+            write(*tiny, min_new_tokens=10**5, max_new_tokens=10**5)
+        assert write(*tiny) == expected
+    signal.signal(signal.SIGALRM, before)
+
+
+def test_a_forked_data_loader_can_generate(tiny):
+    expected = write(*tiny)
+    loader = torch.utils.data.DataLoader(
+        ["The dog"] * 2, num_workers=2, collate_fn=lambda prompts: write(*tiny, *prompts),
+        multiprocessing_context="fork", timeout=60,
+    )  # fmt: skip
+    assert [*loader, write(*tiny)] == [expected] * 3
+
+
+def test_nothing_is_kept_from_call_to_call_or_after_the_model(tiny):
+    model, held = copy.deepcopy(tiny[0]), []
+    tracemalloc.start()
+    for calls in (50, 1000):
+        for _ in itertools.repeat(None, calls):
+            model.generate_text(tiny[1], "A", max_new_tokens=2)
+        gc.collect()
+        held.append(tracemalloc.get_traced_memory()[0])
+    tracemalloc.stop()
+    assert held[1] - held[0] < 20_000
+    reference = weakref.ref(model)
+    del model
+    gc.collect()
+    assert reference() is None
+
+
+REMOTE = """
+import sys
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+model = AutoModelForCausalLM.from_pretrained(sys.argv[1], trust_remote_code=True)
+tokenizer = AutoTokenizer.from_pretrained(sys.argv[1], trust_remote_code=True)
+assert type(model).__module__.startswith("transformers_modules")
+settings = {"seed": 0, "max_new_tokens": 40, "min_new_tokens": 40}
+print(model.generate_text(tokenizer, "The dog", **settings), end="")
+assert model in sys.modules["atom_hf.engine.weights"]._PACKED
+"""
+
+
+def test_remote_code_finds_the_engine_which_compiles_once(tiny, standard, tmp_path):
+    runs = [
+        python("-c", REMOTE, standard, env={"NUMBA_CACHE_DIR": os.fspath(tmp_path)}) for _ in "12"
+    ]
+    assert [run.stderr.count("Compiling") for run in runs] == [1, 0]
+    assert [run.stdout for run in runs] == [write(*tiny)] * 2
