@@ -2,23 +2,26 @@
 
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
-from atom_hf.formats.published import load_any_layout
+from atom_hf.formats.foreign import load_any_layout
 from atom_hf.loading import load
 from atom_hf.modeling.configuration_atom import AtomConfig
 from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.generation import generate_text, stream_text
 from atom_hf.modeling.modeling_atom import AtomForCausalLM, AtomModel
 from atom_hf.modeling.prompts import story_prompt
+from atom_hf.stories.writing import Story, write_story
 
 __all__ = [
     "AtomConfig",
     "AtomError",
     "AtomForCausalLM",
     "AtomModel",
+    "Story",
     "generate_text",
     "load",
     "story_prompt",
     "stream_text",
+    "write_story",
 ]
 
 AutoConfig.register(AtomConfig.model_type, AtomConfig, exist_ok=True)

@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from atom_hf.modeling.errors import AtomError
 
@@ -41,6 +42,18 @@ def new_folder(path: Path) -> Iterator[Path]:
         staging.rename(path)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[Path]:
+    """Yields a scratch path that becomes `path` if the block succeeds. Overwrites nothing."""
+    if path.exists():
+        raise AtomError(f"{path} already exists. Choose another name, or remove it first.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(".partial", f".{path.name}.", path.parent) as folder:
+        yield (staging := Path(folder, path.name))
+        flush_to_disk([staging])
+        staging.rename(path)
 
 
 def digest(*values: object) -> str:

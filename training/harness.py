@@ -1,6 +1,7 @@
 """One run, from its settings to a finished model."""
 
 import dataclasses
+import math
 import shutil
 import sys
 import time
@@ -17,7 +18,8 @@ from transformers import PrinterCallback, ProgressCallback
 from atom_hf.console import note
 from atom_hf.files import new_folder
 from atom_hf.formats import adapters
-from atom_hf.loading import BUNDLED, BUNDLED_FOLDER
+from atom_hf.formats.configs import BUNDLED, BUNDLED_FOLDER
+from atom_hf.loading import load
 from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.generation import generate_text
 from atom_hf.modeling.prompts import STORY, chat_template
@@ -94,7 +96,7 @@ def train(task: str, arguments: Sequence[str]) -> None:
         trainer = _make_trainer(settings, plan, args, start, data, folder)
         _announce(trainer, plan, record)
         with _naming_write_faults(folder.path):
-            _fit(trainer, settings, folder)
+            _fit(trainer, settings, folder, start.tokenizer)
         if args.should_save and not trainer.is_fsdp_enabled:
             print(_sample(trainer.model, start.tokenizer, data))
 
@@ -190,7 +192,7 @@ def _announce(trainer: AtomTrainer, plan: Plan, record: dict[str, Any]) -> None:
     )
 
 
-def _fit(trainer: AtomTrainer, settings: Settings, folder: RunFolder) -> None:
+def _fit(trainer: AtomTrainer, settings: Settings, folder: RunFolder, tokenizer: Any) -> None:
     args, validates = trainer.args, len(trainer.eval_dataset) > 0
     checkpointer = Checkpointer(
         keep=settings.trainer.get("save_total_limit", KEPT_CHECKPOINTS),
@@ -205,6 +207,8 @@ def _fit(trainer: AtomTrainer, settings: Settings, folder: RunFolder) -> None:
             llama = trainer.model.get_base_model() if settings.lora_rank else trainer.model
             checkpointed = bool(args.gradient_checkpointing)
             stack.enter_context(packed_forward(llama, trainer.plan.compiled, checkpointed))
+        elif settings.word_weight:
+            raise AtomError("--word_weight does not combine with FSDP, Liger or label smoothing.")
         if complete:
             note(f"Resuming from step {step_of(complete[-1]):,}.")
         elif settings.model and validates and not trainer.is_fsdp_enabled:
@@ -228,7 +232,13 @@ def _fit(trainer: AtomTrainer, settings: Settings, folder: RunFolder) -> None:
         trainer.save_model(str(folder.path / STAGING))
         if args.should_save:
             draw_curve(folder.path)
+            saved = load(folder.path / STAGING)[0] if trainer.is_fsdp_enabled else trainer.model
+            folder.describe(saved.eval(), tokenizer, results)
             folder.land(results)
+            if "eval_loss_before" in results:
+                before, after = (math.exp(results[f"eval_loss{end}"]) for end in ("_before", ""))
+                change = f"{before:.3f} before, {after:.3f} after ({after / before - 1:+.1%})"
+                note(f"Validation perplexity: {change}")
             note(f"Saved the model to {folder.path}. A sample:")
 
 
@@ -259,7 +269,7 @@ def _naming_write_faults(folder: Path) -> Iterator[None]:
 def _sample(model: Any, tokenizer: Any, data: Data) -> str:
     """The model's own continuation of a validation prompt, or of a document's first tokens."""
     sequence = (data.validation if len(data.validation) else data.train)[0]
-    cut = int(sequence["trained"].argmax()) if "trained" in sequence else 4
+    cut = int((sequence["trained"] > 0).argmax()) if "trained" in sequence else 4
     prompt = tokenizer.decode(sequence["input_ids"][:cut].tolist()).removeprefix(
         tokenizer.eos_token
     )

@@ -10,8 +10,9 @@ from transformers import set_seed
 
 from atom_hf.files import digest, digest_files
 from atom_hf.formats.adapters import merge_adapter
-from atom_hf.formats.published import story_generation_config
-from atom_hf.loading import BUNDLED_FOLDER, load, load_tokenizer, locate
+from atom_hf.formats.configs import BUNDLED_FOLDER, locate, story_generation_config
+from atom_hf.formats.tokenizer_files import load_tokenizer
+from atom_hf.loading import load
 from atom_hf.modeling.configuration_atom import AtomConfig
 from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.modeling_atom import AtomForCausalLM
@@ -69,7 +70,7 @@ def from_weights(settings: Settings) -> Start:
     model.get_input_embeddings().padding_idx = None
     if settings.tokenizer:
         tokenizer = load_tokenizer(settings.tokenizer)
-        check_vocabulary(model, tokenizer)
+        check_vocabulary(model.config, tokenizer)
         for config in (model.config, model.generation_config):
             config.eos_token_id, config.bos_token_id = (
                 tokenizer.eos_token_id,

@@ -25,6 +25,7 @@ class Plan:
     eval_tokens: int
     optimizer: str
     embedding_learning_rate: float | None
+    word_weight: float
     precision: str
     compiled: bool
     trainer: dict[str, Any]  # `TrainingArguments`
@@ -117,6 +118,7 @@ def make_plan(
         eval_tokens=settings.eval_tokens or max(2**15, tokens // 20),
         optimizer=optimizer,
         embedding_learning_rate=settings.embedding_learning_rate or embedding_rate,
+        word_weight=settings.word_weight or 1,
         precision=precision,
         compiled=compiled,
         trainer=trainer | _schedule(trainer, steps, settings),

@@ -38,6 +38,7 @@ DECISIVE = (
     "max_grad_norm",
     "label_smoothing_factor",
     "neftune_noise_alpha",
+    "word_weight",
     "lora_rank",
     "lora_alpha",
     "seed",
@@ -69,8 +70,10 @@ def resolved_recipe(settings: Settings, plan: Plan, data: Data, length: int) -> 
         "batch_size": plan.batch_size,
         "optimizer": plan.optimizer,
         "embedding_learning_rate": plan.embedding_learning_rate,
+        "word_weight": settings.word_weight,
         "lora_rank": settings.lora_rank,
         "lora_alpha": settings.lora_scale,
+        "license": settings.license,
     }
     for item in dataclasses.fields(TrainingArguments):
         unused = item.name in LEFT_OUT or (item.name == "optim" and plan.optimizer == "muon")

@@ -11,8 +11,11 @@ import yaml
 from filelock import FileLock, Timeout
 
 from atom_hf import modeling
+from atom_hf.console import note
 from atom_hf.files import flush_to_disk, write_whole
 from atom_hf.formats.adapters import BASE_COPY
+from atom_hf.hub import card
+from atom_hf.loading import MODEL_FILES
 from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.strict_loading import read_json
 from atom_hf.training.checkpoints import checkpoint_folders, is_complete
@@ -22,18 +25,6 @@ FORMAT = 1
 RECORD = "run.json"
 RECIPE = "recipe.yaml"
 STAGING = ".final"
-# Files by which a folder loads as a model, whoever wrote them.
-MODEL_FILES = (
-    "config.json",
-    "generation_config.json",
-    "adapter_config.json",
-    "adapter_model.safetensors",
-    "model.safetensors*",
-    "model-*-of-*.safetensors",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-)
 CODE = tuple(file.name for file in Path(modeling.__file__).parent.glob("[!_]*.py"))
 WRITTEN = (*MODEL_FILES, *CODE, RECORD, RECIPE, LOG, CURVE, BASE_COPY, "checkpoint-[0-9]*")
 
@@ -52,12 +43,13 @@ class RunFolder:
             raise AtomError(f"{self.path} was written by a newer atom-hf. Upgrade to open it.")
         return record
 
+    def _recipe(self) -> dict[str, Any]:
+        is_there = self.record() and (self.path / RECIPE).exists()
+        return dict(yaml.safe_load((self.path / RECIPE).read_bytes())) if is_there else {}
+
     def revisions(self) -> dict[str, str]:
         """The commits of this run's hub data sets, so that it resumes offline and on the same."""
-        if not (self.record() and (self.path / RECIPE).exists()):
-            return {}
-        recipe = yaml.safe_load((self.path / RECIPE).read_bytes())
-        kinds = ("tokenizer_data", "eval_data", "data")
+        recipe, kinds = self._recipe(), ("tokenizer_data", "eval_data", "data")
         sources = [source for kind in kinds for source in recipe.get(kind, ())]
         return {source["path"]: source["revision"] for source in sources if "revision" in source}
 
@@ -125,6 +117,14 @@ class RunFolder:
 
     def update(self, **changes: Any) -> None:
         write_whole(self.path / RECORD, json.dumps((self.record() or {}) | changes, indent=2))
+
+    def describe(self, model: Any, tokenizer: Any, results: dict[str, Any]) -> None:
+        """Writes the model card, unless the one there is the user's."""
+        if card.is_replaceable(self.path / card.CARD):
+            run = card.Run((self.record() or {}) | {"results": results}, self._recipe())
+            write_whole(self.path / card.CARD, card.write_card(model, tokenizer, run))
+        else:
+            note(f"Keeping your {card.CARD}, which does not know this run's results.")
 
     def land(self, results: dict[str, Any]) -> None:
         """Moves the staged model in. The config goes last: until then the folder does not load."""

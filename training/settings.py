@@ -26,7 +26,7 @@ ALTERNATIVES = [
 # Giving the key also drops these, which the recipe chose to suit its own value.
 DEPENDANTS = {
     "data": {"eval_data", "tokenizer_data"},
-    "model": {"tokenizer"},
+    "model": {"tokenizer", "license"},
     "lr_scheduler_type": {"lr_scheduler_kwargs"},
 }
 UNSUPPORTED = {
@@ -87,8 +87,12 @@ class Settings:
     batch_size: int | None = _flag("sequences per optimizer step, over all processes", type=count)
     optimizer: str | None = _flag("default: muon from scratch", choices=["muon", "adamw"])
     embedding_learning_rate: float | None = _flag("with muon, AdamW's rate", type=float)
+    word_weight: int | None = _flag(
+        "a requested word's first use counts this many times", type=count
+    )
     lora_rank: int | None = _flag("train a LoRA adapter of this rank", type=count)
     lora_alpha: float | None = _flag("LoRA's scale (default: twice the rank)", type=float)
+    license: str | None = _flag("for the model card, such as apache-2.0 (default: unknown)")
     threads: int | None = _flag("CPU threads per process (default: all cores)", type=count)
     preview: bool = _flag("show a few examples and train nothing", False, action="store_true")
     overwrite: bool = _flag("replace the run in --output_dir", False, action="store_true")

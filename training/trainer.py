@@ -50,7 +50,7 @@ class AtomTrainer(Trainer):
         return DataLoader(
             self.train_dataset,
             batch_sampler=sampler,
-            collate_fn=collate,
+            collate_fn=partial(collate, word_weight=self.plan.word_weight),
             num_workers=args.dataloader_num_workers,
             prefetch_factor=args.dataloader_prefetch_factor,
             pin_memory=args.dataloader_pin_memory and args.device.type == "cuda",

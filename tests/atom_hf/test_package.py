@@ -1,7 +1,7 @@
 import shutil
 import zipfile
 
-from atom_hf.loading import BUNDLED_FOLDER
+from atom_hf.formats.configs import BUNDLED_FOLDER
 from tests.support import ROOT, python
 
 

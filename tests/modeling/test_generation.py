@@ -10,7 +10,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import atom_hf
 from atom_hf import AtomError
-from atom_hf.loading import wrap_tokenizer
+from atom_hf.formats.tokenizer_files import wrap_tokenizer
 
 PROMPTS = ["Once upon a time", "Tom", "One day, a little bird fell out of her nest and"]
 GREEDY = {"temperature": 0, "return_full_text": False}

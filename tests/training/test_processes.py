@@ -1,17 +1,9 @@
-import socket
-
 import pytest
 import torch
 
-from tests.support import ROOT, logged, python, record_of, weights
+from tests.support import ROOT, free_port, logged, python, record_of, weights
 
 EXACT = ("--bf16", "false", "--max_steps", 6)
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def assert_agree(folder, other):

@@ -92,7 +92,7 @@ def test_a_long_run_is_compiled_only_where_there_is_a_compiler(monkeypatch):
     ("flags", "message"),
     [
         (["--learning_rat", "1"], "Did you mean --learning_rate?"),
-        (["--recipe", "atom-stf"], "one of atom-mini, atom-pretrain"),
+        (["--recipe", "atom-stf"], "one of atom-mini, atom-mini-sft"),
         (["--recipe", "horizon"], "atom-hf pretrain"),
         (["--max_tokens", "lots"], "--max_tokens"),
         (["--max_tokens", "1M", "--max_steps", "3"], "Give one"),

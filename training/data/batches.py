@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from atom_hf.training.data.encoding import STRESSED
 from atom_hf.training.step.forward import IGNORED
 
 # Fills a process's turn when a step has fewer sequences than there are turns.
 NOTHING = {"input_ids": np.zeros(2, np.int64), "trained": np.zeros(2, np.bool_)}
 
 
-def collate(sequences: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+def collate(sequences: Sequence[Mapping[str, Any]], word_weight: float = 1) -> dict[str, Any]:
     """The response-only collator: lays sequences end to end, with no padding.
 
     Each has `input_ids` and, unless all its tokens carry loss, a `trained` flag per token.
@@ -26,9 +27,12 @@ def collate(sequences: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     flags = [
         s.get("trained", np.ones(n, np.bool_)) for s, n in zip(sequences, lengths, strict=True)
     ]
-    labels = np.where(np.concatenate(flags) & (positions > 0), ids, IGNORED)
+    labels = np.where((np.concatenate(flags) > 0) & (positions > 0), ids, IGNORED)
     batch = {"input_ids": ids, "position_ids": positions, "labels": labels}
-    return {name: torch.from_numpy(row)[None] for name, row in batch.items()} | {"use_cache": False}
+    options: dict[str, Any] = {"use_cache": False}
+    if word_weight != 1:
+        batch["stressed"], options["word_weight"] = np.concatenate(flags) == STRESSED, word_weight
+    return {name: torch.from_numpy(row)[None] for name, row in batch.items()} | options
 
 
 @dataclass

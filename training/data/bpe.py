@@ -9,7 +9,7 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from atom_hf.console import note
-from atom_hf.loading import SPELLINGS, load_tokenizer, wrap_tokenizer
+from atom_hf.formats.tokenizer_files import SPELLINGS, load_tokenizer, wrap_tokenizer
 from atom_hf.modeling.errors import AtomError
 from atom_hf.training.data.documents import SEPARATOR, read_passages
 from atom_hf.training.data.sources import Source

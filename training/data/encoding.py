@@ -10,11 +10,14 @@ from atom_hf.modeling.prompts import leading_ids, open_sequence
 from atom_hf.training.data.documents import Passage
 from atom_hf.training.data.examples import Example
 
+STRESSED = 2
+
 
 class Labelled(NamedTuple):
     ids: list[int]
-    trained: list[bool] | None = None  # None: every token
+    trained: list[int] | None = None  # 0, 1 or STRESSED for each token. None: all are trained.
     closes: bool = True  # false for all but the last part of a long document
+    document_start: int = 0  # records are the same document if they agree from here on
 
 
 class Encoder:
@@ -28,8 +31,8 @@ class Encoder:
     def passages(self, passages: list[Passage]) -> list[Labelled]:
         encoded = self._encode([(passage.text, passage.opens, False) for passage in passages])
         return [
-            Labelled(self.leading * opens + ids + [self.end] * closes, closes=closes)
-            for (_, opens, closes), ids in zip(passages, encoded, strict=True)
+            Labelled(self.leading * opens + part.ids + [self.end] * closes, closes=closes)
+            for (_, opens, closes), part in zip(passages, encoded, strict=True)
         ]
 
     def examples(self, examples: list[Example]) -> list[Labelled]:
@@ -39,27 +42,36 @@ class Encoder:
             for example in examples
             for index, segment in enumerate(example.segments)
         ]
-        encoded, results = iter(self._encode(requests)), []
+        encoded, results = iter(self._encode(requests, offsets=True)), []
         for example in examples:
-            ids = open_sequence(next(encoded), self.leading, self.end)
-            trained = [False] * len(ids)
+            ids = open_sequence(next(encoded).ids, self.leading, self.end)
+            trained = [0] * len(ids)
             for segment in example.segments[1:]:
-                more = next(encoded) + [self.end] * segment.trained
-                ids, trained = ids + more, trained + [segment.trained] * len(more)
-            results.append(Labelled(ids, trained))
+                part = next(encoded)
+                more = part.ids + [self.end] * segment.trained
+                flags = [int(segment.trained)] * len(more)
+                for span in segment.stressed:
+                    for token in {part.char_to_token(place) for place in range(*span)} - {None}:
+                        flags[token] = STRESSED
+                ids, trained = ids + more, trained + flags
+            # One story may come with several prompts, and must not lie on both sides of a split.
+            start = trained.count(0) if example.kind == "story" else 0
+            results.append(Labelled(ids, trained, document_start=start))
         return results
 
-    def _encode(self, requests: list[tuple[str, bool, bool]]) -> list[list[int]]:
+    def _encode(self, requests: list[tuple[str, bool, bool]], offsets: bool = False) -> list[Any]:
         """Each request is (text, whether it opens a sequence, whether it is markup)."""
         groups = defaultdict(list)
         for index, (_, opens, markup) in enumerate(requests):
             groups[opens, markup].append(index)
-        results: list[list[int]] = [[]] * len(requests)
+        results: list[Any] = [None] * len(requests)
         for mode, indices in groups.items():
             texts = [requests[index][0] for index in indices]
-            encodings = self._backend(*mode).encode_batch_fast(texts, add_special_tokens=False)
+            backend = self._backend(*mode)
+            encode = backend.encode_batch if offsets else backend.encode_batch_fast
+            encodings = encode(texts, add_special_tokens=False)
             for index, encoding in zip(indices, encodings, strict=True):
-                results[index] = encoding.ids
+                results[index] = encoding
         return results
 
     def _backend(self, opens: bool, markup: bool) -> Tokenizer:

@@ -10,6 +10,7 @@ from jinja2 import TemplateError
 
 from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.prompts import RESPONSE, STORY, chat_template, story_prompt
+from atom_hf.stories.text import word_pattern
 from atom_hf.training.data.documents import clean
 from atom_hf.training.data.instruct import InstructParser
 from atom_hf.training.data.readers import LINE, Row, Schema, column_name
@@ -42,6 +43,7 @@ class Segment(NamedTuple):
     text: str
     trained: bool = False  # if so, the end token follows it and both carry loss
     markup: bool = False  # whether a special token's spelling here means that token
+    stressed: tuple[tuple[int, int], ...] = ()  # where each requested word first appears
 
 
 class Example(NamedTuple):
@@ -131,13 +133,15 @@ def _example(kind: str, row: Row, chat: "_Chat") -> Example | None:
 
 def _story(record: dict[str, str]) -> Example:
     story, *trailing = TRAILING_SUMMARY.split(record["story"], maxsplit=1)
+    story, words = story.strip(), _items(record.get("words", ""))
     prompt = story_prompt(
-        _items(record.get("words", "")),
+        words,
         _items(record.get("features", "")),
         record.get("summary") or "".join(trailing),
         record.get("random_sentence") or record.get("sentence"),
     )
-    return Example("story", [Segment(prompt), Segment(story.strip(), trained=True)])
+    uses = tuple(use.span() for word in words if (use := word_pattern(word).search(story)))
+    return Example("story", [Segment(prompt), Segment(story, trained=True, stressed=uses)])
 
 
 def _items(text: str) -> list[str]:

@@ -17,8 +17,8 @@ def preview(source: Source, tokenizer: Any, example_limit: int | None) -> str:
     blocks = []
     counts: Counter[str] = Counter()
     records = labelled_records(source, tokenizer, example_limit, counts)
-    for ids, trained, _ in islice(records, RECORDS):
-        flags = trained or [True] * len(ids)
+    for ids, trained, *_ in islice(records, RECORDS):
+        flags = list(map(bool, trained or [True] * len(ids)))
         block = f"--- {len(ids)} tokens, {sum(flags)} trained ---\n"
         for marked, pairs in groupby(zip(ids, flags, strict=True), itemgetter(1)):
             text = tokenizer.decode([token for token, _ in pairs])

@@ -61,7 +61,7 @@ class Source:
                 raise AtomError(f"The source {given['path']} has bad {name}: {error}.") from error
         for name in given.keys() - {"tokens", "records"}:
             wanted = {"streaming": bool, "data_files": str | list}.get(name, str)
-            if not isinstance(given[name], wanted):  # type: ignore[arg-type]
+            if not isinstance(given[name], wanted):
                 form = "true or false" if wanted is bool else "text (put it in quotes)"
                 raise AtomError(f"In the source {entry}, {name} must be {form}.")
         return cls(**defaults | given)

@@ -20,6 +20,8 @@ from tqdm import tqdm
 
 from atom_hf.console import note
 from atom_hf.files import digest, digest_files, new_folder
+from atom_hf.modeling import prompts
+from atom_hf.stories import text
 from atom_hf.training.data.documents import read_passages
 from atom_hf.training.data.encoding import Encoder, Labelled
 from atom_hf.training.data.examples import conversation_template, read_examples
@@ -51,8 +53,8 @@ class Store:
 
     @cached_property
     def trained(self) -> np.ndarray:
-        """Whether each token carries loss. Empty for documents, where all do."""
-        return self._map("trained", np.bool_)
+        """Each token's flag, as in `Labelled`. Empty for documents."""
+        return self._map("trained", np.uint8)
 
     @property
     def lengths(self) -> np.ndarray:
@@ -75,7 +77,7 @@ class Store:
 def cached(name: str, key: object, build: Callable[[Path], None]) -> Path:
     """A cache folder, built by one process if it is absent. A change of this code rebuilds it."""
     here = Path(__file__).resolve().parent
-    code = digest_files([*sorted(here.glob("*.py")), here.parents[1] / "modeling" / "prompts.py"])
+    code = digest_files([*sorted(here.glob("*.py")), Path(prompts.__file__), Path(text.__file__)])
     root = Path(os.environ.get("ATOM_HF_CACHE") or Path(HF_HOME, "atom-hf"))
     folder = root / f"{name}-{digest(key, code)[:24]}"
     root.mkdir(parents=True, exist_ok=True)
@@ -123,6 +125,7 @@ def labelled_records(
     else:
         items = read_passages(source, dropped)
         pairs = _encoded(items, lambda item: len(item.text), encoder.passages)
+    item: Any
     for item, record in pairs:
         counts["read"] += record.closes
         if example_limit and len(record.ids) > example_limit:
@@ -166,17 +169,17 @@ def _write(folder: Path, records: Iterable[Labelled], counts: Counter[str], dtyp
     with ExitStack() as stack:
         files = [stack.enter_context((folder / name).open("wb")) for name in names]
         bar = stack.enter_context(tqdm(unit=" tokens", unit_scale=True, leave=False, disable=None))
-        for ids, trained, closes in records:
-            tokens, mask = np.array(ids, dtype).tobytes(), bytes(trained or ())
-            name = hashlib.sha256(tokens + mask).digest()[:8]
-            parts = (tokens, mask, np.int64(len(ids)).tobytes(), name, bytes([closes]))
+        for ids, trained, closes, start in records:
+            tokens, mask = np.array(ids, dtype), bytes(trained or ())
+            name = hashlib.sha256(tokens[start:].tobytes() + mask * (not start)).digest()[:8]
+            parts = (tokens.tobytes(), mask, np.int64(len(ids)).tobytes(), name, bytes([closes]))
             for file, part in zip(files, parts, strict=True):
                 file.write(part)
             bar.update(len(ids))
     summary = {
         "dtype": dtype,
         "counts": counts,
-        "fingerprint": digest_files([folder / "hashes"]),
+        "fingerprint": digest_files([folder / "tokens", folder / "hashes"]),
         "sizes": {name: (folder / name).stat().st_size for name in names},
     }
     (folder / "summary.json").write_text(json.dumps(summary))

@@ -1,4 +1,5 @@
-# The bundled model. It was trained on a 34,048-story sample of this data set: see its README.
+# The first stage of the bundled model. Its README says which sample of this data set it saw.
 extends: atom-pretrain
 shape: mini
-max_tokens: 5M
+max_tokens: 20M
+exclude: "\u00e2\u20ac"  # how a curly quote begins after a wrong decoding

@@ -1,6 +1,7 @@
 # SmolLM2-135M-tinystories, by its card. "Ours" marks what the card does not give.
 task: pretrain
 model: HuggingFaceTB/SmolLM2-135M
+license: apache-2.0
 data:
   - path: roneneldan/TinyStories
     revision: f54c09fd23315a6f9c86f9dc80f725de7d8f9c64

@@ -24,7 +24,7 @@ class PackedForward:
         self.model, self.checkpointed = model, checkpointed
         # Half a layer at a time: every layer shares the two graphs, so they compile in seconds.
         self.eager: tuple[Any, ...] = (_before_attention, _after_attention, score)
-        self.learning = tuple(map(_compile, self.eager)) if compiled else self.eager
+        self.learning = tuple(_compile(part) for part in self.eager) if compiled else self.eager
 
     def __call__(
         self,
@@ -32,12 +32,18 @@ class PackedForward:
         position_ids: Tensor,
         labels: Tensor,
         num_items_in_batch: Tensor | int | None = None,
+        stressed: Tensor | None = None,
+        word_weight: float = 1,
         **unused: Any,
     ) -> dict[str, Tensor]:
         targets = labels[0, 1:]
         wanted = (targets != IGNORED).nonzero().flatten()
         hidden = self.hidden_states(input_ids[0], position_ids[0], wanted)
         total = summed_loss(hidden, self.model.lm_head.weight, targets[wanted], self._parts()[2])
+        if stressed is not None and (chosen := stressed[0, 1:][wanted]).any():
+            head = self.model.lm_head.weight
+            extra = (word_weight - 1) * summed_loss(hidden[chosen], head, targets[wanted][chosen])
+            total = total + (extra - extra.detach())  # in the gradient, and not in the logged loss
         return {"loss": total / (len(wanted) if num_items_in_batch is None else num_items_in_batch)}
 
     def hidden_states(self, ids: Tensor, positions: Tensor, wanted: Tensor) -> Tensor:

@@ -12,7 +12,8 @@ from atom_hf.training.data.batches import StepSampler
 from atom_hf.training.data.corpus import prepare
 from atom_hf.training.data.sources import Source
 from atom_hf.training.data.store import open_store
-from tests.support import COMMIT, STORIES, pairs, python, record_of, write_jsonl
+from tests.stand_in_hub import COMMIT
+from tests.support import STORIES, pairs, python, record_of, write_jsonl
 
 
 def source(folder, texts, name="a.jsonl", **options):
@@ -93,6 +94,14 @@ def test_a_long_document_is_held_out_whole(tmp_path, tiny, monkeypatch):
     (held,) = texts_of(data.validation, tiny[1])
     assert texts_of(data.train, tiny[1]) == [book for book in books if book != held]
     assert data.reports[0]["counts"]["used"] == 19
+
+
+def test_a_story_with_several_prompts_lies_on_one_side_of_the_split(tmp_path, tiny):
+    rows = [{"words": word, "story": story} for word in "ab" for story in STORIES[:20]]
+    data = prepare(
+        [Source(str(write_jsonl(tmp_path / "a.jsonl", rows)))], [], tiny[1], 999, True, 0
+    )
+    assert (len(data.train), len(data.validation)) == (38, 1)
 
 
 def test_training_documents_in_the_evaluation_data_are_counted_and_left_out(tmp_path, tiny, capsys):

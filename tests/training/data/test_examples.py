@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, processors
 
 from atom_hf import AtomError
-from atom_hf.loading import wrap_tokenizer
+from atom_hf.formats.tokenizer_files import wrap_tokenizer
 from atom_hf.training.data.batches import collate
 from atom_hf.training.data.examples import read_examples
 from atom_hf.training.data.sources import Source

@@ -1,0 +1,52 @@
+"""Finds a model's folder or repository, and tells its layout from its config."""
+
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub.utils import HFValidationError, validate_repo_id
+from transformers import GenerationConfig
+
+from atom_hf.modeling.configuration_atom import PUBLISHED_KEYS
+from atom_hf.modeling.errors import AtomError
+from atom_hf.modeling.strict_loading import find_file, read_json
+
+BUNDLED = "atom-mini"
+BUNDLED_FOLDER = Path(__file__).parents[1] / BUNDLED
+
+
+def locate(source: str | Path, role: str = "") -> str:
+    """A local path or a well-formed repo id."""
+    if (path := Path(source).expanduser()).exists():
+        return str(path)
+    if source == BUNDLED:
+        return str(BUNDLED_FOLDER)
+    try:
+        validate_repo_id(str(source))
+    except HFValidationError:
+        raise AtomError(f"{role}{source} does not exist, and is not a hub repo id.") from None
+    if "/" in str(source) and path.parent.is_dir():  # "runs/bsae" is a mistyped folder
+        raise AtomError(f"{role}{source} does not exist in the folder {path.parent}.")
+    return str(source)
+
+
+def read_config(source: str | Path, **options: Any) -> dict[str, Any]:
+    if not (file := find_file(source, "config.json", **options)):
+        raise AtomError(f"{source} has no config.json, so it is not a model.")
+    if not isinstance(config := read_json(file), dict):
+        raise AtomError(f"{source}: config.json does not hold an object.")
+    return config
+
+
+def is_published(config: dict[str, Any]) -> bool:
+    """Whether it is spelled as on the Atom card."""
+    return "hidden_size" not in config and config.keys() >= PUBLISHED_KEYS.keys()
+
+
+def is_standard(config: dict[str, Any]) -> bool:
+    return config.get("model_type") in ("atom", "llama") and "hidden_size" in config
+
+
+def story_generation_config(end_id: Any) -> GenerationConfig:
+    """The sampling settings of the Atom card."""
+    settings = {"do_sample": True, "temperature": 0.7, "top_k": 50, "max_new_tokens": 400}
+    return GenerationConfig(**settings, eos_token_id=end_id, pad_token_id=end_id)

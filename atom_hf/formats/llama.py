@@ -1,0 +1,52 @@
+"""Writes a stock Llama folder, which versions 4 and 5 of transformers read alike."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer, processors
+
+from atom_hf.formats.tokenizer_files import SPELLINGS
+from atom_hf.modeling.prompts import leading_ids
+from atom_hf.modeling.strict_loading import read_json
+
+# For a model that learned no template: a chat is just text to go on from.
+PLAIN_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
+
+
+def chat_template_of(tokenizer: Any) -> str:
+    return str(tokenizer.get_chat_template()) if tokenizer.chat_template else PLAIN_TEMPLATE
+
+
+def write_llama(model: Any, tokenizer: Any, folder: Path) -> None:
+    model.save_pretrained(folder)
+    for code in folder.glob("*.py"):
+        code.unlink()
+    config, rope = read_json(folder / "config.json"), dict(model.config.rope_parameters)
+    config.pop("auto_map", None)
+    config |= {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
+    # Version 4 looks for RoPE's settings here, and silently takes its defaults otherwise.
+    config["rope_theta"] = rope["rope_theta"]
+    if rope["rope_type"] != "default":
+        config["rope_scaling"] = rope
+    _write_json(folder / "config.json", config)
+
+    backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    leading = [(backend.id_to_token(token), token) for token in leading_ids(tokenizer)]
+    if len(tokenizer.encode("")) > len(leading):  # an appended end token would end every prompt
+        single = [name for name, _ in leading] + ["$A"]
+        backend.post_processor = processors.TemplateProcessing(single, special_tokens=leading)
+    backend.save(str(folder / "tokenizer.json"))
+    settings = {role: getattr(tokenizer, role) for role in SPELLINGS if getattr(tokenizer, role)}
+    settings |= {
+        "tokenizer_class": "PreTrainedTokenizerFast",  # both take tokenizer.json as it is
+        "model_input_names": ["input_ids", "attention_mask"],
+        "model_max_length": model.config.max_position_embeddings,
+        "clean_up_tokenization_spaces": False,
+    }
+    _write_json(folder / "tokenizer_config.json", settings)
+    (folder / "chat_template.jinja").write_text(chat_template_of(tokenizer), encoding="utf-8")
+
+
+def _write_json(path: Path, value: dict[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2, sort_keys=True) + "\n")

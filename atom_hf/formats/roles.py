@@ -1,0 +1,187 @@
+"""Recognises the tensors of a hand-written Llama-style checkpoint, by name and by shape."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from atom_hf.formats import spellings
+from atom_hf.formats.spellings import ATTENTION, MLP, NORMS, OUTER, lookup
+from atom_hf.modeling.errors import AtomError
+from atom_hf.modeling.strict_loading import refuse_misfits
+
+QKV, GATE_UP = "q_proj+k_proj+v_proj", "gate_proj+up_proj"
+Place = tuple[int | None, str]  # the layer, and the role
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What the files cannot say."""
+
+    rope: str = "half"
+    gate: str = "first"
+    qkv: str = "stacked"
+
+
+CHOICES = {
+    "rope": ("half", "interleaved"),  # which dimensions of a head RoPE turns together
+    "gate": ("first", "second"),  # of the two numbered or stacked matrices, the one that SiLU takes
+    "qkv": ("stacked", "by-head"),  # whether a fused matrix is all q, all k, all v, or head by head
+}
+
+
+class Checkpoint:
+    def __init__(self, source: str, tensors: dict[str, Tensor]) -> None:
+        self.source, self.tensors = source, tensors
+        self.names: dict[Place, str] = {}
+        self.buffers: dict[str, Tensor] = {}
+        self.unexplained: list[str] = []
+        self.gate_is_named = True
+        numbered = defaultdict(list)
+        for name in sorted(tensors):
+            place = _place(name)
+            if spellings.BUFFER.search(name) and (tensors[name].ndim > 1 or "bias" not in name):
+                self.buffers[name] = tensors[name]
+            elif place and place[1] == "numbered":
+                numbered[place[0]].append(name)
+            else:
+                self._assign(place, name)
+        if head := self.names.get((None, "lm_head")):  # a tied matrix may be stored as either
+            self.names.setdefault((None, "embed_tokens"), head)
+        for layer, names in numbered.items():
+            self._assign_numbered(layer, names)
+        self.layers = 1 + max((layer for layer, _ in self.names if layer is not None), default=0)
+
+    def _assign(self, place: Place | None, name: str) -> None:
+        if place is None or place in self.names:
+            self.unexplained.append(name)
+        else:
+            self.names[place] = name
+
+    def _assign_numbered(self, layer: int | None, names: list[str]) -> None:
+        width = self.get(None, "embed_tokens").shape[-1]
+        narrow = [name for name in names if self.tensors[name].shape[:1] == (width,)]
+        if len(narrow) > 1:  # all square: go by the usual w2(silu(w1(x)) * w3(x))
+            narrow = [name for name in narrow if ".w2" in name] or narrow[-1:]
+        wide = [name for name in names if name not in narrow]
+        self.gate_is_named &= not wide
+        roles = [GATE_UP] if len(wide) == 1 else ["gate_proj", "up_proj"]
+        places = dict(zip(wide, roles, strict=False)) | dict.fromkeys(narrow, "down_proj")
+        for name in names:
+            self._assign((layer, places[name]) if name in places else None, name)
+
+    def get(self, layer: int | None, role: str) -> Tensor:
+        if (layer, role) not in self.names:
+            refuse_misfits(self.source, [self._expected_name(layer, role)], self.unexplained, [])
+        return self.tensors[self.names[layer, role]]
+
+    def _expected_name(self, layer: int | None, role: str) -> str:
+        for (other, found), name in self.names.items():
+            if role in (found, *found.split("+")) and layer is not None:
+                return name.replace(f".{other}.", f".{layer}.", 1)
+        return role if layer is None else f"{role} of layer {layer}"
+
+    def rope_base(self, head_width: int) -> float | None:
+        """From the slowest frequency of a stored RoPE table, if there is one."""
+        for name, table in self.buffers.items():
+            if "inv_freq" in name or "sin" in name.rpartition(".")[2]:
+                table = table.double()
+                turns = table if table.ndim == 1 else table.reshape(-1, table.shape[-1])[1].asin()
+                if (slowest := float(turns.abs().min())) > 0 and head_width > 2:
+                    return float(f"{math.pow(slowest, -head_width / (head_width - 2)):.3g}")
+        return None
+
+    def open_questions(self, config: Any) -> list[str]:
+        fused = (0, QKV) in self.names and config.num_key_value_heads == config.num_attention_heads
+        asked = {"rope": True, "gate": not self.gate_is_named}
+        asked["qkv"] = fused and config.num_attention_heads > 1
+        return [name for name, is_open in asked.items() if is_open]
+
+    def check(self, config: Any) -> None:
+        """Refuses, by its own name, any tensor that the config has no exact place for."""
+        missing, misshapen, used = [], [], set()
+        for (layer, role), shape in self._layout(config).items():
+            if (name := self.names.get((layer, role))) is None:
+                missing.append(self._expected_name(layer, role))
+            elif self.tensors[name].shape != shape:
+                misshapen.append((name, self.tensors[name].shape, shape))
+            used.add(name)
+        extra = [*self.unexplained, *set(self.names.values()) - used]
+        try:
+            refuse_misfits(self.source, set(missing), extra, misshapen)
+        except AtomError as error:
+            limits = " Biases, LayerNorm and learned positions are no part of a Llama." * bool(
+                extra
+            )
+            raise AtomError(f"{error}{limits}") from None
+
+    def _layout(self, config: Any) -> dict[Place, tuple[int, ...]]:
+        width, mlp, rows = config.hidden_size, config.intermediate_size, _rows(config)
+        table = (config.vocab_size, width)
+        layout: dict[Place, tuple[int, ...]] = {
+            (None, "embed_tokens"): table,
+            (None, "norm"): (width,),
+        }
+        if (None, "lm_head") in self.names or not config.tie_word_embeddings:
+            layout[None, "lm_head"] = table
+        stored = {role for _, role in self.names}
+        block: dict[str, tuple[int, ...]] = dict.fromkeys(NORMS, (width,))
+        block |= {"o_proj": (width, rows["q_proj"]), "down_proj": (width, mlp)}
+        for fused in (QKV, GATE_UP):
+            for role in [fused] if fused in stored else fused.split("+"):
+                block[role] = (sum(rows[part] for part in role.split("+")), width)
+        layers = range(config.num_hidden_layers)
+        return layout | {(layer, role): shape for layer in layers for role, shape in block.items()}
+
+    def as_llama(self, config: Any, reading: Reading) -> dict[str, Tensor]:
+        weights, rows = {}, _rows(config)
+        for layer, stacked in self._layout(config):
+            tensor, roles = self.get(layer, stacked), stacked.split("+")
+            if stacked == QKV and reading.qkv == "by-head":
+                tensor = tensor.unflatten(0, (-1, 3, config.head_dim)).transpose(0, 1).flatten(0, 2)
+            parts = tensor.split([rows[role] for role in roles]) if len(roles) > 1 else [tensor]
+            for role, part in zip(roles, parts, strict=True):
+                if role in ("q_proj", "k_proj") and reading.rope == "interleaved":
+                    part = (
+                        part.unflatten(0, (-1, config.head_dim // 2, 2))
+                        .transpose(1, 2)
+                        .flatten(0, 2)
+                    )
+                if reading.gate == "second":
+                    role = {"gate_proj": "up_proj", "up_proj": "gate_proj"}.get(role, role)
+                weights[_llama_name(layer, role)] = part.clone(
+                    memory_format=torch.contiguous_format
+                )
+        if config.tie_word_embeddings:
+            weights.pop("lm_head.weight", None)
+        return weights
+
+
+def _place(name: str) -> Place | None:
+    if not spellings.WEIGHT.search(name):
+        return None
+    module = spellings.WEIGHT.sub("", spellings.PREFIXES.sub("", name, count=1))
+    if not (inside := spellings.LAYER.fullmatch(module)):
+        role = lookup(OUTER, module.rpartition(".")[2])
+        return (None, role) if role else None
+    *parents, last = inside[2].split(".")
+    in_mlp = set(parents) & set(spellings.MLP_MODULES.split())
+    tables = [MLP] if in_mlp else [ATTENTION] if parents else [NORMS, ATTENTION, MLP]
+    role = next(filter(None, (lookup(table, last) for table in tables)), None)
+    return (int(inside[1]), role) if role else None
+
+
+def _rows(config: Any) -> dict[str, int]:
+    keys, mlp = config.num_key_value_heads * config.head_dim, config.intermediate_size
+    queries = config.num_attention_heads * config.head_dim
+    return {"q_proj": queries, "k_proj": keys, "v_proj": keys, "gate_proj": mlp, "up_proj": mlp}
+
+
+def _llama_name(layer: int | None, role: str) -> str:
+    if layer is None:
+        return "lm_head.weight" if role == "lm_head" else f"model.{role}.weight"
+    parent = "self_attn." if role in ATTENTION else "mlp." if role in MLP else ""
+    return f"model.layers.{layer}.{parent}{role}.weight"

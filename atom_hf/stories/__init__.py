@@ -1,0 +1,1 @@
+"""Stories that hold the words asked for."""
