@@ -9,9 +9,10 @@ from transformers import LlamaForCausalLM
 from atom_hf.formats import adapters
 from atom_hf.formats.configs import BUNDLED, is_standard, locate, read_config
 from atom_hf.formats.tokenizer_files import load_tokenizer
+from atom_hf.memory import count_values, require_memory
 from atom_hf.modeling.modeling_atom import AtomForCausalLM
 from atom_hf.modeling.prompts import check_vocabulary
-from atom_hf.modeling.strict_loading import find_file, load_strictly, read_json
+from atom_hf.modeling.strict_loading import find_file, load_strictly, read_json, weight_files
 
 # Files by which a folder loads as a model, whoever wrote them.
 MODEL_FILES = (
@@ -47,7 +48,10 @@ def load(source: str | Path = BUNDLED, **options: Any) -> tuple[Any, Any]:
         if find_file(source, "tokenizer.json", **options):
             tokenizer = load_tokenizer(source, **options)
     else:
-        config = read_config(source, **options)
+        config, size = read_config(source, **options), getattr(options["dtype"], "itemsize", 2)
+        if not options.get("device_map"):
+            values = count_values(weight_files(source, **options))
+            require_memory(values, size, "Loading", "Use a smaller model.")
         if is_standard(config) and config["model_type"] == "llama":
             model = load_strictly(LlamaForCausalLM.from_pretrained, source, **options)
         else:

@@ -17,6 +17,7 @@ from .prompts import check_vocabulary, leading_ids, open_sequence
 from .sampling import Sampling
 
 BATCH_ROWS = 64  # longer lists run in turns, which bounds the KV cache
+LONGEST_TOKEN = 128  # characters; so a huge prompt is not tokenised only to be cut
 
 
 def generate_text(
@@ -113,14 +114,15 @@ def _start(
         if steer:
             steer(index, rows[index].window, logits)
 
-    leading = leading_ids(tokenizer)
+    leading, context = leading_ids(tokenizer), model.config.max_position_embeddings
     # Some decoders drop the space before the first token that they see, so they see this first.
     anchor = tokenizer.encode("a", add_special_tokens=False)
     rows: list[Row] = []
     texts = []
     for index, prompt in enumerate(prompts):
-        ids = tokenizer.encode(prompt, add_special_tokens=False, verbose=False)
-        window = open_sequence(ids, leading, end_ids[0])[-model.config.max_position_embeddings :]
+        tail = prompt[-context * LONGEST_TOKEN :]
+        ids = tokenizer.encode(tail, add_special_tokens=False, verbose=False)
+        window = open_sequence(ids, leading, end_ids[0])[-context:]
         steering = partial(adjust, index) if steer or sampling.min_new_tokens else None
         rows.append(Row(window, random.Random(f"{seed}/{index}"), steering))
         texts.append(_Text(tokenizer, anchor if prompt else [], stops))

@@ -6,11 +6,12 @@ from pathlib import Path
 os.environ["OMP_NUM_THREADS"] = "1"
 
 import pytest
+from huggingface_hub import constants
 from hypothesis import HealthCheck, settings
 
 import atom_hf
 from atom_hf.cli import main
-from tests.stand_in_hub import StandInHub
+from tests.stand_in_hub import TOKEN, StandInHub
 from tests.support import PUBLISHED, SMOLLM2
 
 settings.register_profile(
@@ -97,3 +98,16 @@ def refusal(cli):
 def hub(tmp_path):
     with StandInHub(tmp_path / "hub-home") as server:
         yield server
+
+
+@pytest.fixture
+def online(hub, monkeypatch):
+    """Points this process's hub client at the stand-in."""
+    monkeypatch.setattr(constants, "ENDPOINT", hub.address)
+    files = constants.HUGGINGFACE_CO_URL_TEMPLATE
+    files = hub.address + files[files.index("/{repo_id}") :]
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", files)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hub.home / "cache"))
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    return hub

@@ -13,11 +13,13 @@ from atom_hf.formats.adapters import merge_adapter
 from atom_hf.formats.configs import BUNDLED_FOLDER, locate, story_generation_config
 from atom_hf.formats.tokenizer_files import load_tokenizer
 from atom_hf.loading import load
+from atom_hf.memory import require_memory
 from atom_hf.modeling.configuration_atom import AtomConfig
 from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.modeling_atom import AtomForCausalLM
 from atom_hf.modeling.prompts import check_vocabulary
 from atom_hf.modeling.strict_loading import read_json, weight_files
+from atom_hf.training import hardware
 from atom_hf.training.data.bpe import train_tokenizer
 from atom_hf.training.data.sources import Source
 from atom_hf.training.settings import Settings
@@ -62,6 +64,7 @@ def from_weights(settings: Settings) -> Start:
     source = locate(settings.model)
     # In fp32 whatever the checkpoint holds: 16-bit weights would round small updates away.
     model, tokenizer = load(source, dtype=torch.float32)
+    _require_room(model, settings)
     is_adapter = hasattr(model, "peft_config")
     if is_adapter and settings.lora_rank:
         raise AtomError(f"{source} is an adapter. Merge it first: atom-hf convert {source} OUT")
@@ -110,10 +113,19 @@ def from_scratch(settings: Settings, sources: list[Source], seed: int) -> Start:
             f"{settings.shape} is not a valid shape: a head's width must be even, and "
             "num_key_value_heads must divide num_attention_heads."
         )
+    with torch.device("meta"):
+        _require_room(AtomForCausalLM(config), settings)
     set_seed(seed)
     model = AtomForCausalLM(config)
     model.generation_config = story_generation_config(end)
     return Start(model, tokenizer, digest(shape))
+
+
+def _require_room(model: Any, settings: Settings) -> None:
+    # On a CPU: each weight, its gradient and at least one moment, all in fp32.
+    in_full = hardware.device_type(settings.trainer) == "cpu" and not settings.lora_rank
+    mend = "Use a smaller model, or --lora_rank."
+    require_memory(model.num_parameters(), 12 if in_full else 4, "Training", mend)
 
 
 def with_lora(model: Any, rank: int, alpha: float, base: str, seed: int) -> Any:

@@ -95,7 +95,7 @@ def make_plan(
     elif compiled and not hardware.can_compile(device):
         raise AtomError("--torch_compile needs g++ and Python's headers, and Triton on a GPU.")
 
-    rates = _default_rates(settings, optimizer, config.hidden_size, steps)
+    rates = _default_rates(settings, optimizer, config.hidden_size)
     embedding_rate = rates.pop("embedding_learning_rate", None)
     if "lr_scheduler_type" in given:
         rates.pop("lr_scheduler_kwargs")
@@ -132,7 +132,7 @@ def _default_batch(budget: float, length: float, steps: int | None) -> int:
     return max(1, round(tokens / length))
 
 
-def _default_rates(settings: Settings, optimizer: str, width: int, steps: int) -> dict[str, Any]:
+def _default_rates(settings: Settings, optimizer: str, width: int) -> dict[str, Any]:
     schedule = {
         "lr_scheduler_type": "warmup_stable_decay",
         "lr_scheduler_kwargs": {"decay_type": "linear", "num_decay_steps": 0.7},
@@ -140,7 +140,7 @@ def _default_rates(settings: Settings, optimizer: str, width: int, steps: int) -
         # At the usual 1e-8, rounding noise in a near-zero gradient becomes a whole step.
         "adam_epsilon": 1e-6,
     }
-    if optimizer == "muon":
+    if optimizer == "muon":  # whose steps have the same effect at any width
         scale = 1 if settings.shape else 0.1
         return schedule | {
             "learning_rate": 0.01 * scale,

@@ -9,6 +9,7 @@ from atom_hf.modeling.prompts import story_prompt
 from atom_hf.stories.text import FEATURES, sentence_pattern, word_pattern
 
 TRAILER = "Summary:"  # which the published Atom writes after its stories
+LONGEST_REQUEST = 20_000
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Request:
         summary: str | None = None,
         sentence: str | None = None,
     ) -> "Request":
+        if len(f"{words}{summary}{sentence}") > LONGEST_REQUEST:
+            raise AtomError(f"A request can hold at most {LONGEST_REQUEST:,} characters.")
         known = {name.lower(): name for name in FEATURES}
         named = [re.sub("[ _-]", "", name) for name in _items("features", features)]
         if unknown := [name for name in named if name.lower() not in known]:

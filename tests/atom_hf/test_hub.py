@@ -6,23 +6,9 @@ from huggingface_hub import ModelCard, constants
 
 import atom_hf
 from atom_hf.hub import card
-from tests.stand_in_hub import TOKEN
 from tests.support import PUBLISHED, ROOT, pairs, python, record_of, write_jsonl
 
 REPO = "someone/tales"
-
-
-@pytest.fixture
-def online(hub, monkeypatch):
-    """Points this process's hub client at the stand-in."""
-    monkeypatch.setattr(constants, "ENDPOINT", hub.address)
-    files = constants.HUGGINGFACE_CO_URL_TEMPLATE
-    files = hub.address + files[files.index("/{repo_id}") :]
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", files)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hub.home / "cache"))
-    monkeypatch.setenv("HF_TOKEN", TOKEN)
-    return hub
 
 
 @pytest.fixture

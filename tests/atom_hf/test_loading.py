@@ -1,7 +1,9 @@
 import json
 import pickle
 import re
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from safetensors import safe_open
@@ -139,3 +141,12 @@ def test_another_architecture_is_refused(standard):
     (standard / "config.json").write_text('{"model_type": "gpt2"}')
     with pytest.raises(AtomError, match="gpt2"):
         atom_hf.load(standard)
+
+
+def test_a_model_too_large_for_memory_is_refused_at_once(refusal, tmp_path, monkeypatch):
+    shape = shape_config("atom") | {"hidden_size": 2**16, "num_hidden_layers": 20}
+    (tmp_path / "huge.json").write_text(json.dumps(shape))
+    flags = ("--tokenizer", PUBLISHED, "--data", "atom-examples", "--output_dir", tmp_path / "run")
+    assert "GB of memory" in refusal("pretrain", "--shape", tmp_path / "huge.json", *flags)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=10**7))
+    assert "Loading 4,458,752 parameters needs" in refusal("generate")

@@ -23,6 +23,12 @@ def parts(text):
     return dict(item.split("=") for item in text.split())
 
 
+ATOM_CARD = Layout(
+    "D L H T", "emb.weight norm.w", "blocks.{}.",
+    parts("n1.w=n1 n2.w=n2 attn.qkv.weight=q,k,v attn.o.weight=o "
+          "mlp.w1.weight=gate mlp.w3.weight=up mlp.w2.weight=down"),
+    extra={"VOCAB": 4096, "eos_token_id": 0},
+)  # fmt: skip
 LAYOUTS = {
     "horizon-like": Layout(
         "d_model n_layers n_heads max_seq_len norm_eps rope_theta",

@@ -44,6 +44,16 @@ def test_trained_weights_in_a_foreign_layout_give_the_same_logits(request, tmp_p
     (folder / "model.safetensors").unlink()  # half a gigabyte
 
 
+def test_a_trained_horizon_shape_is_read_in_every_layout(cli, real_data, tmp_path):
+    data = json.dumps({"path": str(real_data / "stories-train.jsonl.gz"), "records": 1500})
+    flags = ("--max_tokens", "100k", "--eval_tokens", 128, "--torch_compile", "false")
+    cli("pretrain", "--shape", "horizon", "--data", data, *flags, "--output_dir", tmp_path / "run")
+    model, tokenizer = atom_hf.load(tmp_path / "run")
+    for index, layout in enumerate(LAYOUTS.values()):
+        folder = save_as(layout, model, tokenizer, tmp_path / str(index))
+        assert gap(atom_hf.load(folder)[0], model) < 1e-4
+
+
 def test_it_says_what_it_decided_and_assumed(foreign, capsys):
     configure(foreign, norm_eps=None)
     atom_hf.AtomForCausalLM.from_pretrained(foreign)

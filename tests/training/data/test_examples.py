@@ -192,3 +192,11 @@ def test_no_part_of_a_prompt_or_story_is_lost_or_moved(tmp_path, tiny):
         ],
         {"broken": 2, "spelled end token": 1},
     )
+
+
+def test_only_the_first_use_of_each_requested_word_is_stressed(tmp_path, tokenizer):
+    row = {"words": ["hop", "cat", "absent"], "story": "Zoë's cat hopped. The cat can hop."}
+    source = Source(str(write_jsonl(tmp_path / "a.jsonl", [row])))
+    record = next(labelled_records(source, tokenizer, 999, Counter()))
+    stressed = [i for i, flag in zip(record.ids, record.trained, strict=True) if flag == 2]
+    assert tokenizer.decode(stressed).split() in (["cat", "hopped"], ["cathopped"])

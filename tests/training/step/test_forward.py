@@ -125,3 +125,13 @@ def test_changing_one_example_leaves_its_neighbours_logits_unchanged(training):
     rows = sequences([20, 20, 150])
     before, after = logits(rows), logits([rows[0], sequences([20], seed=1)[0], rows[2]])
     assert [torch.equal(*pair) for pair in zip(before, after, strict=True)] == [True, False, True]
+
+
+def test_a_word_weight_scales_those_tokens_gradients_and_not_the_logged_loss():
+    model, (row,) = llama(), sequences([20])
+    only = row | {"trained": np.isin(np.arange(20), [11, 15])}
+    plain, alone = (loss_and_gradient(model, model, padded([one])) for one in (row, only))
+    batch = collate([row | {"trained": row["trained"] + only["trained"].astype(int)}], 5)
+    found = loss_and_gradient(model, PackedForward(model), batch)
+    expected = plain[0], plain[1] + 4 * alone[1] * 2 / 12
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)

@@ -1,0 +1,20 @@
+name: test
+
+on: [push, pull_request]
+
+permissions:
+  contents: read
+
+jobs:
+  test:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make test
+        env:
+          # The CPU build of torch, which spares several gigabytes.
+          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu

@@ -1,0 +1,99 @@
+"""Token ids in, token ids out: decoding with a KV cache, on any torch device."""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, partial
+from importlib.metadata import entry_points
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
+
+from .sampling import Sampling
+
+
+@dataclass
+class Row:
+    """One sequence of a batch."""
+
+    window: list[int]  # the tokens that the model sees
+    draws: random.Random  # its own stream, so that neither its batch nor the decoder changes it
+    steer: Callable[[np.ndarray], None] | None = None  # changes its logits before each choice
+    written: int = 0
+    active: bool = True
+
+
+def choose_decoder(model: Any, quantize: str | None) -> Callable[..., Iterator[list[int]]]:
+    """The CPU engine of the atom-hf package, if it is installed and can run this model."""
+    engine = _engine() if model.device.type == "cpu" else None
+    return (engine and engine(model, quantize)) or partial(decode, model)
+
+
+@cache
+def _engine() -> Any:
+    for entry in entry_points(group="atom_hf.decoder.v1"):
+        with suppress(ModuleNotFoundError):
+            return entry.load()
+    return None
+
+
+def decode(model: Any, rows: list[Row], sampling: Sampling, vocabulary: int) -> Iterator[list[int]]:
+    """Yields a token for each active row, or -1 if its logits are not finite.
+
+    Between steps, the caller adds the tokens to the windows and deactivates rows.
+    """
+    width = max(len(row.window) for row in rows)
+    ids = _left_padded(rows, model.device)
+    lengths = torch.tensor([len(row.window) for row in rows], device=model.device)
+    mask = torch.arange(width, 0, -1, device=model.device) <= lengths[:, None]
+    past: dict[str, Any] = {}
+    while True:
+        with torch.inference_mode():
+            positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+            inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions}
+            output = model(**inputs, **past, use_cache=True, logits_to_keep=1)
+            # An embedding may have spare rows, which no text decodes to.
+            logits = output.logits[:, -1, :vocabulary].float().cpu()
+            for row, values in zip(rows, logits.numpy(), strict=True):
+                if row.steer:
+                    row.steer(values)
+            ids = _choose(logits, rows, sampling).where(logits.amax(-1, True).isfinite(), -1)
+        yield ids.flatten().tolist()
+        kept = [index for index, row in enumerate(rows) if row.active]
+        if not kept:
+            return
+        name = "cache" if "cache" in output else "past_key_values"  # renamed within version 5
+        past, ids = {name: output[name]}, ids.to(model.device)
+        if len(kept) < len(rows):
+            past[name].batch_select_indices(torch.tensor(kept, device=model.device))
+            rows, ids, mask = [rows[index] for index in kept], ids[kept], mask[kept]
+        mask = torch.nn.functional.pad(mask, (0, 1), value=True)
+
+
+def _left_padded(rows: list[Row], device: torch.device) -> Tensor:
+    # A row is padded with its own first token, which the repetition penalty counts anyway.
+    width = max(len(row.window) for row in rows)
+    padded = [row.window[:1] * (width - len(row.window)) + row.window for row in rows]
+    return torch.tensor(padded, device=device)
+
+
+def _choose(logits: Tensor, rows: list[Row], sampling: Sampling) -> Tensor:
+    """[rows, vocabulary] logits -> [rows, 1] token ids."""
+    if sampling.repetition_penalty != 1:
+        penalise = RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))
+        logits = penalise(_left_padded(rows, logits.device), logits)
+    if sampling.temperature == 0:
+        return logits.argmax(-1, keepdim=True)
+    # With the largest logit at 0, the smallest temperature cannot overflow.
+    logits = (logits - logits.amax(-1, keepdim=True)) / max(sampling.temperature, 1e-30)
+    if sampling.top_k:
+        logits = TopKLogitsWarper(int(sampling.top_k))(None, logits)
+    if sampling.top_p < 1:
+        logits = TopPLogitsWarper(sampling.top_p)(None, logits)
+    cumulative = logits.softmax(-1).double().cumsum(-1)
+    draws = torch.tensor([[row.draws.random()] for row in rows], dtype=torch.float64)
+    return torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True)

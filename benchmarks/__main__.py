@@ -1,0 +1,29 @@
+"""Runs the benchmarks, ours and the peers', and prints their tables."""
+
+import argparse
+from pathlib import Path
+
+from benchmarks import accuracy, decoding, interfaces, preparation, sft, throughput, time_to_loss
+from benchmarks.corpus import Corpus
+
+PARTS = {
+    "preparation": preparation.measure,
+    "throughput": throughput.from_scratch,
+    "sft": sft.measure,
+    "smollm2": throughput.smollm2,
+    "time-to-loss": time_to_loss.measure,
+    "decoding": decoding.measure,
+    "engine-accuracy": accuracy.engine,
+    "guide": accuracy.guide,
+    "interfaces": interfaces.measure,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder of stories; see docs/benchmarks.md")
+    parser.add_argument("--work", type=Path, default=Path("runs/benchmarks"))
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    options = parser.parse_args()
+    options.work.mkdir(parents=True, exist_ok=True)
+    for part in options.only:
+        PARTS[part](Corpus(options.data, options.work))

@@ -1,0 +1,120 @@
+"""What the engine and the story guide cost in quality."""
+
+import json
+import random
+import time
+from itertools import islice
+from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
+
+import atom_hf
+from atom_hf.engine.batch import Batch
+from atom_hf.engine.support import read_llama
+from atom_hf.engine.weights import weights_of
+from atom_hf.evaluation.perplexity import windows_of
+from atom_hf.modeling.sampling import Sampling
+from atom_hf.stories.annotation import content_words
+from atom_hf.stories.request import Request
+from atom_hf.training.data.sources import Source
+from benchmarks.contestants import SMOLLM2, table
+from benchmarks.corpus import Corpus, read_stories
+
+TRIPLES = 200
+
+
+def batch_of(
+    model: Any, prompts: list[list[int]], quantised: bool = False, **sampling: Any
+) -> Batch:
+    llama = read_llama(model)
+    assert llama
+    weights = weights_of(model, llama, quantised)
+    return Batch(weights, prompts, Sampling(**sampling), model.config.vocab_size)
+
+
+def engine_perplexity(model: Any, windows: np.ndarray, quantised: bool) -> float:
+    """Of the engine's own logits, by making it write each window."""
+    total = 0.0
+    for some in np.array_split(windows, -(-len(windows) // 32)):
+        batch, rows = (
+            batch_of(model, some[:, :1].tolist(), quantised, temperature=0),
+            range(len(some)),
+        )
+        for targets in some.T[1:]:
+            logits = batch.forward()
+            peaks = logits.max(1)
+            scales = np.log(np.exp(logits - peaks[:, None]).sum(1)) + peaks
+            total += float((scales - logits[rows, targets]).sum())
+            logits[rows, targets] = 1e30
+            batch.sample([0.0] * len(some))
+    return float(np.exp(total / windows[:, 1:].size))
+
+
+@torch.no_grad()
+def agreement(pair: Any, prompts: list[str], tokens: int) -> tuple[float, int]:
+    """The largest difference from torch's next logits, and how many greedy texts are the same."""
+    (model, tokenizer), greedy = pair, {"temperature": 0, "max_new_tokens": tokens}
+    ids = tokenizer(prompts)["input_ids"]
+    logits = [model(torch.tensor([row]), logits_to_keep=1).logits[0].numpy() for row in ids]
+    gap = np.abs(batch_of(model, ids).forward() - np.concatenate(logits)).max()
+    ours = atom_hf.generate_text(model, tokenizer, prompts, **greedy)
+    with model.lm_head.register_forward_hook(lambda *unused: None):  # which keeps it on torch
+        theirs = atom_hf.generate_text(model, tokenizer, prompts, **greedy)
+    return float(gap), sum(map(str.__eq__, ours, theirs))
+
+
+def engine(corpus: Corpus) -> None:
+    openings = json.loads((corpus.folder / "story-openings.json").read_text())
+    rows: list[list[object]] = []
+    for name, count in (("atom-mini", None), (SMOLLM2, 32)):
+        pair = atom_hf.load(name)
+        cut = islice(windows_of(Source(str(corpus.valid)), pair[1], 256), count)
+        windows = np.array([window for window in cut if len(window) == 256])
+        exact, rounded = (engine_perplexity(pair[0], windows, int8) for int8 in (False, True))
+        gap, same = agreement(pair, openings, 32)
+        change = f"{rounded / exact - 1:+.2%} on {windows[:, 1:].size:,} tokens"
+        rows.append([name, f"{gap:.1e}", f"{same} of {len(openings)}", change])
+    table(["Model", "Largest logit difference", "Same greedy text", "int8 perplexity"], rows)
+
+
+def triples(corpus: Corpus) -> list[list[str]]:
+    """From held-out stories. In every other one, a word gives way to one from Wikipedia."""
+    draws = random.Random(1)
+    foreign = content_words((corpus.folder / "wikitext2-test.txt").read_text())
+    found = [
+        draws.sample(content_words(story), 3)
+        for story in read_stories(corpus.valid)[200:][:TRIPLES]
+    ]
+    for words in found[::2]:
+        words[draws.randrange(3)] = draws.choice(foreign)
+    return found
+
+
+@torch.no_grad()
+def judged_perplexity(judge: Any, texts: list[str]) -> float:
+    rows = [judge[1](judge[1].eos_token + text, return_tensors="pt").input_ids for text in texts]
+    with torch.autocast("cpu", torch.bfloat16):
+        nats = sum(judge[0](ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in rows)
+    return float(np.exp(nats / sum(ids.numel() - 1 for ids in rows)))
+
+
+def guide(corpus: Corpus) -> None:
+    (model, tokenizer), asked = atom_hf.load(), triples(corpus)
+    guided, seconds = [], []
+    for seed, words in enumerate(asked):
+        began = time.perf_counter()
+        guided.append(atom_hf.write_story(model, tokenizer, words, seed=seed).text)
+        seconds.append(time.perf_counter() - began)
+    prompts = [atom_hf.story_prompt(words) for words in asked]
+    unaided = model.generate_text(tokenizer, prompts, seed=0, return_full_text=False)
+    judge = atom_hf.load(SMOLLM2)
+    rows: list[list[object]] = []
+    for name, texts in (("Unaided", unaided), ("write_story", guided)):
+        pairs = zip(asked, texts, strict=True)
+        whole = sum(not Request.parse(words).missing(text) for words, text in pairs)
+        summaries = sum("Summary:" in text for text in texts)
+        rows.append([name, whole, summaries, f"{judged_perplexity(judge, texts):.2f}"])
+    table([f"Of {len(asked)} stories", "Hold every word", "Hold Summary:", "Perplexity"], rows)
+    print(f"write_story took a median {median(seconds):.2f} s, and at most {max(seconds):.2f} s.\n")

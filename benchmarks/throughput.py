@@ -1,0 +1,115 @@
+"""Pre-training tokens per second, against stock Llama and the machine's own matmul rate."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from huggingface_hub import hf_hub_download
+
+from benchmarks.contestants import (
+    SHAPES,
+    SMOLLM2,
+    Run,
+    ours,
+    ours_from_scratch,
+    stock_pretrain,
+    table,
+)
+from benchmarks.corpus import Corpus
+
+STEP_TOKENS = 8192  # the default batch of a 20M-token run
+
+
+def matmul_rate() -> float:
+    """Floating-point operations per second on large bf16 matrices, over two seconds."""
+    matrix, products = torch.randn(1024, 1024).bfloat16(), 0
+    matrix @ matrix
+    began = time.perf_counter()
+    while (elapsed := time.perf_counter() - began) < 2:
+        matrix @ matrix
+        products += 1
+    return products * 2 * 1024**3 / elapsed
+
+
+def operations_per_token(shape: str) -> int:
+    """The products of the forward and backward passes, with causal attention counted at half."""
+    width, layers, _, mlp, context = SHAPES[shape]
+    weights = layers * (4 * width**2 + 3 * width * mlp) + 8192 * width
+    return 6 * weights + 6 * layers * width * context
+
+
+def _split(step_tokens: int, tokens_at_once: int, length: int) -> dict[str, int]:
+    return {
+        "per_device_train_batch_size": tokens_at_once // length,
+        "gradient_accumulation_steps": step_tokens // tokens_at_once,
+    }
+
+
+def from_scratch(corpus: Corpus) -> None:
+    for shape, steps in (("horizon", 9), ("atom", 4)):
+        length = SHAPES[shape][-1]
+        stock = partial(stock_pretrain, corpus, "throughput", shape, max_steps=steps)
+        own = partial(
+            ours_from_scratch, corpus, "throughput", shape, max_steps=steps, eval_tokens=length,
+            batch_size=STEP_TOKENS // length, torch_compile=True,
+        )  # fmt: skip
+        contestants: dict[str, Callable[[], Run]] = {
+            f"stock, {size} tokens at once{', compiled' * compiled}": partial(
+                stock, torch_compile=compiled, **_split(STEP_TOKENS, size, length)
+            )
+            for size, compiled in ((1024, False), (1024, True), (2048, True))
+        }
+        contestants["atom-hf, Muon (default)"] = own
+        contestants["atom-hf, AdamW"] = partial(own, optimizer="adamw")
+        results = {}
+        for name, contestant in contestants.items():
+            # The machine's speed drifts, so the bound is taken on both sides of every run.
+            before, pace = matmul_rate(), contestant().pace(STEP_TOKENS)
+            results[name] = pace, (before + matmul_rate()) / 2 / operations_per_token(shape)
+        best = max(pace for name, (pace, _) in results.items() if name.startswith("stock"))
+        table(
+            [f"{shape.title()} shape", "Tokens/s", "Of best stock", "Bound", "Of bound"],
+            [
+                [
+                    name,
+                    f"{pace:,.0f}",
+                    f"{pace / best:.2f}x",
+                    f"{bound:,.0f}",
+                    f"{pace / bound:.0%}",
+                ]
+                for name, (pace, bound) in results.items()
+            ],
+        )
+
+
+def smollm2(corpus: Corpus) -> None:
+    """The card's step: four windows of 1,024 tokens."""
+    tokenizer = Path(hf_hub_download(SMOLLM2, "tokenizer.json"))
+    tokens = corpus.tokens(corpus.valid, tokenizer, "<|endoftext|>")
+    common = {"model": SMOLLM2, "max_steps": 3}
+    stock = partial(stock_pretrain, corpus, "smollm2", None, tokens=tokens, length=1024, **common)
+    own = partial(
+        ours,
+        corpus,
+        "smollm2",
+        "pretrain",
+        data=corpus.valid,
+        batch_size=4,
+        eval_tokens=1,
+        **common,
+    )
+    runs: dict[str, Callable[[], Run]] = {
+        "stock, 1 window at once": partial(stock, **_split(4096, 1024, 1024)),
+        "stock, 1 window at once, compiled": partial(
+            stock, torch_compile=True, **_split(4096, 1024, 1024)
+        ),
+        "stock, 4 windows at once": partial(stock, **_split(4096, 4096, 1024)),
+        "atom-hf": partial(own, torch_compile=True),
+    }
+    rows: list[list[object]] = []
+    for name, contestant in runs.items():
+        run = contestant()
+        rows.append([name, f"{run.pace(4096):,.0f}", f"{run.peak_megabytes:,.0f}"])
+    table(["SmolLM2-135M", "Tokens/s", "Peak MB"], rows)

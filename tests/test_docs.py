@@ -1,0 +1,80 @@
+"""Runs the manual's commands and snippets at small scale, with stand-ins for the hub's models."""
+
+import csv
+import re
+import shlex
+
+import pytest
+
+from atom_hf.formats.writing import export_llama
+from tests.atom_hf.formats.layouts import ATOM_CARD, LAYOUTS, save_as
+from tests.support import RECORDS, ROOT, SMOLLM2, STORIES, write_jsonl
+
+SMALLER = {"--max_tokens": "3000", "--stories": "2", "--vocab_size": "600"}
+ELSEWHERE = ("playground", "roneneldan")  # a server with a test of its own, and hub data
+PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+
+
+@pytest.fixture
+def follow(cli, mini, online, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my-stories").mkdir()
+    for index, story in enumerate(STORIES[4:]):
+        (tmp_path / "my-stories" / f"{index}.txt").write_text(story)
+    write_jsonl(tmp_path / "held-out.jsonl", [{"text": story} for story in STORIES[:4]])
+    (tmp_path / "wiki.txt").write_text((ROOT / "LICENSE").read_text()[:3000])
+    with (tmp_path / "my-examples.csv").open("w", encoding="utf-8-sig", newline="") as sheet:
+        rows = [[", ".join(record["words"]), record["story"]] for record in RECORDS[:6]]
+        csv.writer(sheet, delimiter=";").writerows([["Words", "Story"], *rows])
+    export_llama("atom-mini", tmp_path / "llama", "f32")
+    stand_ins = {
+        SMOLLM2: tmp_path / "llama",
+        "viknesh100/Atom-1.0-Instruct": save_as(ATOM_CARD, *mini, tmp_path / "atom"),
+        "Nebulixlabs/Horizon-10M-Base": save_as(LAYOUTS["horizon-like"], *mini, tmp_path / "other"),
+    }
+
+    def run(page):
+        names, printed = {}, []
+        blocks = re.findall("```(sh|python)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+        for language, block in blocks:
+            if language == "python":
+                exec(block, names)
+                continue
+            for program, *words in (
+                shlex.split(line, comments=True) for line in block.splitlines()
+            ):
+                if program == "atom-hf" and not any(part in " ".join(words) for part in ELSEWHERE):
+                    pairs = zip(["", *words], words, strict=False)
+                    small = [SMALLER.get(flag) or stand_ins.get(word, word) for flag, word in pairs]
+                    printed.append(cli(*small).out)
+        return printed
+
+    return run
+
+
+def test_the_three_jobs(follow, online):
+    printed = follow("docs/walkthroughs.md")
+    assert (online.repos["you/my-stories-gguf"] / "model.gguf").exists()
+    assert all(word in printed[-3].lower() for word in ("lantern", "brav", "river"))
+    assert re.search(r"wiki\.txt .*[+-]\d+\.\d% \[", printed[-1])
+
+
+def test_the_reference_pages(follow, online):
+    for page in ("training", "data", "generating", "stories", "evaluation", "publishing"):
+        follow(f"docs/{page}.md")
+    assert (online.repos["you/my-model"] / "model.safetensors").exists()
+
+
+def test_the_readmes_story_is_what_its_command_prints(follow):
+    quoted = re.findall("^> ?(.*)", (ROOT / "README.md").read_text(), re.MULTILINE)
+    assert follow("README.md")[0].split() == " ".join(quoted).split()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall("^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [heading.replace(" ", "-") for heading in headings]
