@@ -7,7 +7,7 @@ import torch
 from transformers import LlamaForCausalLM
 
 from atom_hf.formats import adapters
-from atom_hf.formats.configs import BUNDLED, is_standard, locate, read_config
+from atom_hf.formats.configs import BUNDLED, is_stock, locate, read_config
 from atom_hf.formats.tokenizer_files import load_tokenizer
 from atom_hf.memory import count_values, require_memory
 from atom_hf.modeling.modeling_atom import AtomForCausalLM
@@ -20,7 +20,8 @@ MODEL_FILES = (
     "generation_config.json",
     "adapter_config.json",
     "adapter_model.safetensors",
-    "model.safetensors*",
+    "model.safetensors",
+    "model.safetensors.index.json",
     "model-*-of-*.safetensors",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -52,7 +53,7 @@ def load(source: str | Path = BUNDLED, **options: Any) -> tuple[Any, Any]:
         if not options.get("device_map"):
             values = count_values(weight_files(source, **options))
             require_memory(values, size, "Loading", "Use a smaller model.")
-        if is_standard(config) and config["model_type"] == "llama":
+        if is_stock(source, config, **options) and config["model_type"] == "llama":
             model = load_strictly(LlamaForCausalLM.from_pretrained, source, **options)
         else:
             model = AtomForCausalLM.from_pretrained(source, **options)

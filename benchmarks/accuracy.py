@@ -55,7 +55,8 @@ def engine_perplexity(model: Any, windows: np.ndarray, quantised: bool) -> float
 @torch.no_grad()
 def agreement(pair: Any, prompts: list[str], tokens: int) -> tuple[float, int]:
     """The largest difference from torch's next logits, and how many greedy texts are the same."""
-    (model, tokenizer), greedy = pair, {"temperature": 0, "max_new_tokens": tokens}
+    model, tokenizer = pair
+    greedy: dict[str, Any] = {"temperature": 0, "max_new_tokens": tokens}
     ids = tokenizer(prompts)["input_ids"]
     logits = [model(torch.tensor([row]), logits_to_keep=1).logits[0].numpy() for row in ids]
     gap = np.abs(batch_of(model, ids).forward() - np.concatenate(logits)).max()

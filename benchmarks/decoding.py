@@ -30,7 +30,8 @@ BYTES = {"q8_0": 1 + 2 / 64, "bf16": 2, "f32": 4}
 
 def rate(pair: Any, prompt: Any, tokens: int, counted: int | None = None, **more: Any) -> float:
     def once() -> float:
-        began, length = time.perf_counter(), {"max_new_tokens": tokens, "min_new_tokens": tokens}
+        length: dict[str, Any] = {"max_new_tokens": tokens, "min_new_tokens": tokens}
+        began = time.perf_counter()
         atom_hf.generate_text(pair[0], pair[1], prompt, **SAMPLING | length | more)
         return (counted or tokens) / (time.perf_counter() - began)
 

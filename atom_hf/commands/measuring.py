@@ -15,7 +15,7 @@ from atom_hf.commands.options import (
 )
 from atom_hf.console import table
 from atom_hf.evaluation.adherence import measure_stories
-from atom_hf.evaluation.perplexity import score_source
+from atom_hf.evaluation.perplexity import UNPAIRED, score_source
 from atom_hf.modeling.errors import AtomError
 from atom_hf.training.data.sources import EXAMPLES, count
 
@@ -45,6 +45,8 @@ def add_to(commands: Any) -> None:
 def _perplexity(options: Namespace) -> None:
     data = sources(options)
     models = [open_model(name) for name in (options.model, options.baseline) if name]
+    if models[0][1].get_vocab() != models[-1][1].get_vocab():
+        raise AtomError(UNPAIRED)
     contexts = [model.config.max_position_embeddings for model, _ in models]
     window = options.window or min(*contexts, LONGEST_DEFAULT_WINDOW)
     results = []

@@ -65,7 +65,7 @@ def _choose(job: Any, logits: int, draw: float, scratch: int) -> int:
         return -1
 
     # The k-th largest of the buckets' peaks rules out all but a few more than k tokens.
-    floor = np.float32(max(peak - NEGLIGIBLE * job.temperature, -1e38))
+    floor = min(peak, np.float32(max(peak - NEGLIGIBLE * job.temperature, -1e38)))
     if job.temperature and 0 < job.top_k <= BUCKETS:
         floor = max(floor, _threshold(values, weights, BUCKETS, job.top_k))
     count = 0

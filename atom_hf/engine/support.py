@@ -11,9 +11,14 @@ from transformers.models.llama import modeling_llama as llama
 
 STOCK = (llama.LlamaForCausalLM, llama.LlamaModel, llama.LlamaDecoderLayer, llama.LlamaAttention)
 STOCK_PARTS = (llama.LlamaMLP, llama.LlamaRMSNorm, llama.LlamaRotaryEmbedding, ACT2CLS["silu"])
-FORWARDS = {
-    kind.forward for kind in (*STOCK, *STOCK_PARTS, nn.Linear, nn.Embedding, nn.ModuleList, nn.SiLU)
+KINDS = (*STOCK, *STOCK_PARTS, nn.Linear, nn.Embedding, nn.ModuleList, nn.SiLU)
+FORWARDS = {  # less any that a program has already replaced
+    kind.forward
+    for kind in KINDS
+    if kind.forward.__module__.startswith(("torch.", "transformers."))
 }
+# These stay on a model once hidden states have been asked of it, and change nothing.
+RECORDERS = "transformers.utils.output_capturing"
 FIXED_ROPE = ("default", "linear", "llama3", "yarn")  # the others change with the length
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -58,6 +63,8 @@ def read_llama(model: Any) -> Llama | None:
     layers, rope = decoder.layers[: config.num_hidden_layers], decoder.rotary_emb
     if not layers or rope.rope_type not in FIXED_ROPE or not getattr(config, "is_causal", True):
         return None
+    if config._attn_implementation not in (None, "eager", "sdpa"):
+        return None
     attention = layers[0].self_attn
     shape = Shape(
         config.hidden_size, config.intermediate_size, config.num_attention_heads,
@@ -85,7 +92,10 @@ def read_llama(model: Any) -> Llama | None:
 
 def _is_stock(module: nn.Module) -> bool:
     state = vars(module)
-    changed = "forward" in state or module._forward_hooks or module._forward_pre_hooks
+    hooked = any(
+        getattr(hook, "__module__", "") != RECORDERS for hook in module._forward_hooks.values()
+    )
+    changed = hooked or "forward" in state or module._forward_pre_hooks
     extras = module._parameters.get("bias") is not None or state.get("max_norm")
     return type(module).forward in FORWARDS and not changed and not extras
 

@@ -3,6 +3,7 @@
 import random
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -15,7 +16,7 @@ from atom_hf.modeling.generation import generate_text
 from atom_hf.stories.annotation import annotate
 from atom_hf.stories.request import Request
 from atom_hf.stories.text import WORD, ends_cleanly, features_of
-from atom_hf.stories.writing import story_settings, write_story
+from atom_hf.stories.writing import Story, story_settings, write_story
 from atom_hf.training.data.documents import read_passages
 from atom_hf.training.data.sources import Source
 
@@ -26,7 +27,8 @@ def requests_from(source: Source, seed: int) -> Iterator[Request]:
     draws = random.Random(seed)
     for passage in read_passages(source, Counter()):
         if row := annotate(passage.text, draws):
-            yield Request.parse(row["words"], row["features"], None, row["sentence"])
+            with suppress(AtomError):  # a sentence with a control character, say
+                yield Request.parse(row["words"], row["features"], None, row["sentence"])
 
 
 def measure_stories(
@@ -39,7 +41,11 @@ def measure_stories(
     for index, request in enumerate(tqdm(requests, unit=" stories", leave=False, disable=None)):
         own = story_settings(model, tokenizer, request, settings)
         unaided.append(generate_text(model, tokenizer, request.prompt, seed=seed + index, **own))
-        guided.append(write_story(model, tokenizer, **vars(request), seed=seed + index, **settings))
+        try:
+            story = write_story(model, tokenizer, **vars(request), seed=seed + index, **settings)
+        except AtomError:
+            story = Story("", seed + index, "failed", 0)
+        guided.append(story)
     return {
         "stories": len(requests),
         "unaided": score_stories(requests, unaided),

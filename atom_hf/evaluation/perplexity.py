@@ -21,6 +21,10 @@ from atom_hf.training.step.forward import PackedForward
 from atom_hf.training.step.loss import summed_loss
 
 BATCH_TOKENS = 2048
+UNPAIRED = (
+    "The model and --baseline tokenise the data differently, so their perplexities cannot be "
+    "paired. Evaluate each alone, and compare bits per byte."
+)
 
 
 @dataclass(frozen=True)
@@ -46,10 +50,7 @@ class Scores:
     def against(self, baseline: "Scores") -> dict[str, Any]:
         """The relative change in perplexity, paired window by window."""
         if self.fingerprint != baseline.fingerprint:
-            raise AtomError(
-                "The model and --baseline tokenise the data differently, so their perplexities "
-                "cannot be paired. Evaluate each alone, and compare bits per byte."
-            )
+            raise AtomError(UNPAIRED)
         gaps = self.nats - baseline.nats
         return {
             "baseline": baseline.summary(),

@@ -1,14 +1,17 @@
 """Finds a model's folder or repository, and tells its layout from its config."""
 
+import re
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub.utils import HFValidationError, validate_repo_id
+from safetensors import safe_open
 from transformers import GenerationConfig
 
 from atom_hf.modeling.configuration_atom import PUBLISHED_KEYS
 from atom_hf.modeling.errors import AtomError
-from atom_hf.modeling.strict_loading import find_file, read_json
+from atom_hf.modeling.strict_loading import find_file, read_json, weight_files
 
 BUNDLED = "atom-mini"
 BUNDLED_FOLDER = Path(__file__).parents[1] / BUNDLED
@@ -43,7 +46,19 @@ def is_published(config: dict[str, Any]) -> bool:
 
 
 def is_standard(config: dict[str, Any]) -> bool:
-    return config.get("model_type") in ("atom", "llama") and "hidden_size" in config
+    """Whether the config is an Atom's or a Llama's, and names no one else's code."""
+    code = config.get("auto_map", {}).get("AutoModelForCausalLM", "modeling_atom.")
+    known = config.get("model_type") in ("atom", "llama") and "modeling_atom." in code
+    return known and "hidden_size" in config
+
+
+def is_stock(source: str | Path, config: dict[str, Any], **options: Any) -> bool:
+    """Whether the tensors have Llama's names too."""
+    if not is_standard(config):
+        return False
+    listings = [safe_open(file, "pt").keys() for file in weight_files(source, **options)]
+    names = chain.from_iterable(listings)
+    return any(re.match(r"(model\.)?layers\.\d+\.self_attn\.q_proj\.", name) for name in names)
 
 
 def story_generation_config(end_id: Any) -> GenerationConfig:

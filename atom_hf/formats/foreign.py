@@ -10,10 +10,10 @@ from safetensors.torch import load_file
 from transformers import CONFIG_MAPPING, GenerationConfig
 
 from atom_hf.console import note
-from atom_hf.formats.configs import is_published, is_standard, read_config, story_generation_config
+from atom_hf.formats.configs import is_published, is_stock, read_config, story_generation_config
 from atom_hf.formats.roles import CHOICES, QKV, Checkpoint, Reading
 from atom_hf.formats.scoring import settle
-from atom_hf.formats.spellings import CONFIG_KEYS
+from atom_hf.formats.spellings import CONFIG_KEYS, NEUTRAL
 from atom_hf.formats.tokenizer_files import load_tokenizer
 from atom_hf.modeling.configuration_atom import AtomConfig
 from atom_hf.modeling.errors import AtomError
@@ -29,9 +29,10 @@ def load_any_layout(from_pretrained: Callable[..., Any], source: Any, **options:
     if source is None or options.get("config") is not None:
         return load_strictly(from_pretrained, source, **options)
     stored = read_config(source, **options)
-    if is_standard(stored):
+    if is_stock(source, stored, **options):
         return load_strictly(from_pretrained, source, **options)
-    if (kind := stored.get("model_type")) in CONFIG_MAPPING and "auto_map" not in stored:
+    kind = stored.get("model_type")
+    if kind in CONFIG_MAPPING and kind not in ("atom", "llama") and "auto_map" not in stored:
         raise AtomError(f"{source} is a {kind} model. Only Atom and Llama-style models are read.")
     given = {name: options.pop(name) for name in READING_OPTIONS if name in options}
     answers = {name: given.pop(name) for name in CHOICES if name in given}
@@ -59,14 +60,14 @@ def load_any_layout(from_pretrained: Callable[..., Any], source: Any, **options:
         generation = story_generation_config(config.eos_token_id)
     else:
         tokenizer = load_tokenizer(source, **hub)
-        config.eos_token_id, config.bos_token_id = tokenizer.eos_token_id, tokenizer.bos_token_id
+        generation = _generation_config(source, tokenizer, stored.get("eos_token_id"), hub)
+        config.eos_token_id, config.bos_token_id = generation.eos_token_id, tokenizer.bos_token_id
         check_vocabulary(config, tokenizer)
         if questions := [name for name in checkpoint.open_questions(config) if name not in answers]:
             exact = {"dtype": torch.float32}
             reading = settle(
                 str(source), questions, answers, lambda r: build(r, **exact), tokenizer
             )
-        generation = _generation_config(source, tokenizer, hub)
     config.name_or_path = str(source)
     return build(reading, **{"generation_config": generation} | options)
 
@@ -74,14 +75,20 @@ def load_any_layout(from_pretrained: Callable[..., Any], source: Any, **options:
 def _settings(source: str | Path, stored: dict[str, Any]) -> dict[str, Any]:
     """What the config says, under our names."""
     rope = stored.get("rope_parameters") or stored.get("rope_scaling") or {}
-    if rope.get("rope_type", rope.get("type", "default")) != "default":
+    plain = isinstance(rope, dict) and rope.get("factor", 1) == 1
+    if not plain or rope.get("rope_type", rope.get("type", "default")) != "default":
         raise AtomError(f"{source}: config.json scales RoPE, which is read only in a stock Llama.")
     stored, settings = stored | rope, {}
+    for key, neutral in NEUTRAL.items():
+        if stored.get(key) not in (None, neutral):
+            raise AtomError(f"{source}: config.json sets {key}, which no Llama has.")
     for name, keys in CONFIG_KEYS.items():
         if found := [key for key in keys.split() if stored.get(key) is not None]:
             value = settings[name] = stored[found[0]]
             if name == "hidden_act":
                 fits = str(value).lower() in ("silu", "swiglu", "swish")
+            elif name == "eos_token_id" and isinstance(value, list):
+                fits = all(isinstance(token, int) for token in value)
             else:
                 kinds = int | float if name in ASSUMED else int
                 fits = isinstance(value, kinds) and (value > 0 or name[:3] in ("tie", "eos"))
@@ -114,6 +121,7 @@ def _translate_config(checkpoint: Checkpoint, settings: dict[str, Any]) -> AtomC
         raise AtomError(f"{source}: {head} differs from the embedding, but the model ties them.")
     if "rope_theta" not in settings and (base := checkpoint.rope_base(width)):
         settings["rope_theta"] = base
+        note(f"{source}: read rope_theta={base:g} from its stored RoPE table.")
     if assumed := [f"{name}={value:g}" for name, value in ASSUMED.items() if name not in settings]:
         note(f"{source}: assumed {', '.join(assumed)}, which its files do not give.")
     shape = {
@@ -128,12 +136,15 @@ def _translate_config(checkpoint: Checkpoint, settings: dict[str, Any]) -> AtomC
     return AtomConfig(**settings | floats | tied)
 
 
-def _generation_config(source: str | Path, tokenizer: Any, hub: dict[str, Any]) -> Any:
+def _generation_config(source: str | Path, tokenizer: Any, end: Any, hub: dict[str, Any]) -> Any:
     stored = find_file(source, "generation_config.json", **hub)
     generation = GenerationConfig.from_pretrained(stored.parent) if stored else GenerationConfig()
-    generation.eos_token_id, generation.bos_token_id = (
-        tokenizer.eos_token_id,
+    # A list is deliberate. A single id may be a library's default, so the tokenizer's stands.
+    listed = [ids for ids in (generation.eos_token_id, end) if isinstance(ids, list)]
+    ends = list(dict.fromkeys([tokenizer.eos_token_id, *(i for ids in listed for i in ids)]))
+    generation.eos_token_id = ends if len(ends) > 1 else ends[0]
+    generation.bos_token_id, generation.pad_token_id = (
         tokenizer.bos_token_id,
+        tokenizer.pad_token_id,
     )
-    generation.pad_token_id = tokenizer.pad_token_id
     return generation

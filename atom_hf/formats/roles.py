@@ -67,8 +67,11 @@ class Checkpoint:
         if len(narrow) > 1:  # all square: go by the usual w2(silu(w1(x)) * w3(x))
             narrow = [name for name in narrow if ".w2" in name] or narrow[-1:]
         wide = [name for name in names if name not in narrow]
-        self.gate_is_named &= not wide
         roles = [GATE_UP] if len(wide) == 1 else ["gate_proj", "up_proj"]
+        if (layer, "gate_proj") in self.names:
+            roles = ["up_proj"]
+        else:
+            self.gate_is_named &= not wide
         places = dict(zip(wide, roles, strict=False)) | dict.fromkeys(narrow, "down_proj")
         for name in names:
             self._assign((layer, places[name]) if name in places else None, name)
@@ -87,11 +90,17 @@ class Checkpoint:
     def rope_base(self, head_width: int) -> float | None:
         """From the slowest frequency of a stored RoPE table, if there is one."""
         for name, table in self.buffers.items():
-            if "inv_freq" in name or "sin" in name.rpartition(".")[2]:
-                table = table.double()
-                turns = table if table.ndim == 1 else table.reshape(-1, table.shape[-1])[1].asin()
-                if (slowest := float(turns.abs().min())) > 0 and head_width > 2:
-                    return float(f"{math.pow(slowest, -head_width / (head_width - 2)):.3g}")
+            kind = name.rpartition(".")[2]
+            if table.ndim == 1 and "freq" in kind:
+                turns = table.double()
+            elif table.ndim > 1 and ("sin" in kind or table.is_complex()):
+                first = table.reshape(-1, table.shape[-1])[1]  # the row of position 1
+                turns = first.angle().double() if table.is_complex() else first.double().asin()
+            else:
+                continue
+            if (slowest := float(turns.abs().min())) > 0 and head_width > 2:
+                digits = 3 if table.itemsize > 2 else 2
+                return float(f"{math.pow(slowest, -head_width / (head_width - 2)):.{digits}g}")
         return None
 
     def open_questions(self, config: Any) -> list[str]:

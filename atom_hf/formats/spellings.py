@@ -19,12 +19,17 @@ CONFIG_KEYS = {
     "eos_token_id": "eos_token_id",
 }
 
+# Keys that would change the computation, at any value but this one.
+NEUTRAL = dict.fromkeys(["partial_rotary_factor", "rotary_pct", "rope_pct", "logit_scale"], 1)
+NEUTRAL |= dict.fromkeys(["sliding_window", "window_size", "qk_norm", "use_qk_norm", "alibi"], 0)
+NEUTRAL |= dict.fromkeys(["logit_softcap", "final_logit_softcapping", "attn_logit_softcapping"], 0)
+
 # Role -> the last part of its module's name, outside the layers.
 OUTER = {
     "embed_tokens": "embed_tokens emb embed embedding embeddings tok_emb token_emb tok_embeddings "
     "token_embedding token_embeddings token_embed tok_embed wte word_embeddings",
     "norm": "norm ln_f norm_f final_norm final_layernorm out_norm ln_final norm_out",
-    "lm_head": "lm_head head output output_proj unembed",
+    "lm_head": "lm_head head output output_proj out_head unembed",
 }
 NORMS = {
     "input_layernorm": "input_layernorm n1 norm1 norm_1 ln1 ln_1 attn_norm attention_norm rms_1",
@@ -33,10 +38,10 @@ NORMS = {
 }
 # Roles joined by "+" are stacked by rows.
 ATTENTION = {
-    "q_proj": "q_proj q wq w_q query to_q",
-    "k_proj": "k_proj k wk w_k key to_k",
-    "v_proj": "v_proj v wv w_v value to_v",
-    "q_proj+k_proj+v_proj": "qkv qkv_proj c_attn wqkv w_qkv to_qkv query_key_value in_proj",
+    "q_proj": "q_proj q wq w_q query w_query to_q",
+    "k_proj": "k_proj k wk w_k key w_key to_k",
+    "v_proj": "v_proj v wv w_v value w_value to_v",
+    "q_proj+k_proj+v_proj": "qkv qkv_proj c_attn attn wqkv w_qkv to_qkv query_key_value in_proj",
     "o_proj": "o_proj o wo w_o out out_proj proj c_proj dense to_out",
 }
 # Of "numbered" matrices, the shape tells which is down, and only scoring tells gate from up.
@@ -51,7 +56,7 @@ MLP = {
 MLP_MODULES = "mlp ffn ff feed_forward feedforward swiglu"
 
 PREFIXES = re.compile(r"(module\.|_orig_mod\.)*")
-LAYER = re.compile(r"(?:.*\.)?(?:layers|blocks|h|layer|block)\.(\d+)\.(.*)")
+LAYER = re.compile(r"(?:.*\.)?(?:\w+_)?(?:layers|blocks|h|layer|block)\.(\d+)\.(.*)")
 WEIGHT = re.compile(r"\.(weight|w|scale|g|gamma)$")
 BUFFER = re.compile(r"(^|[._])(cos|sin|freqs|inv_freq|mask|tril)(_cached?|_cis)?$|attn\.bias$")
 

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, LlamaForCausalLM
 from atom_hf.console import note
 from atom_hf.files import new_file, new_folder
 from atom_hf.formats.adapters import merge_adapter
-from atom_hf.formats.configs import is_standard, locate, read_config
+from atom_hf.formats.configs import is_stock, locate, read_config
 from atom_hf.formats.llama import write_llama
 from atom_hf.formats.scoring import PASSAGE
 from atom_hf.loading import load
@@ -66,7 +66,7 @@ def convert(
 ) -> None:
     """Translates the layout and merges an adapter, giving a standard folder."""
     with new_folder(output) as staging:
-        if reading and is_standard(read_config(locate(source))):
+        if reading and is_stock(locate(source), read_config(locate(source))):
             raise AtomError(f"{source} is in the standard layout: leave out --{min(reading)}.")
         original = _Original(source, **reading)
         if trust_remote_code:

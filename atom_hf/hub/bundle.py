@@ -44,7 +44,11 @@ def gather(
     if not card.exists():
         card.write_text(write_card(model, tokenizer, Run(), gguf_files), encoding="utf-8")
     if text := unedited_text(card.read_text("utf-8", "replace")):
+        if base_model and "\nbase_model:" not in text:
+            text = text.replace("---\n", f"---\nbase_model: {base_model}\n", 1)
         card.write_text(stamped(text.replace(PLACEHOLDER, repo_id)), encoding="utf-8")
+    else:
+        card.write_bytes(card.read_bytes().replace(PLACEHOLDER.encode(), repo_id.encode()))
     return sorted(staging.iterdir())
 
 
@@ -72,7 +76,8 @@ def _open(
         compile(code.read_bytes(), code.name, "exec")
     if gguf_files:
         *_, model = (read_gguf(staging / name) for name in gguf_files)
-        return model, AutoTokenizer.from_pretrained(staging, gguf_file=gguf_files[-1])
+        if not any((staging / name).exists() for name in (ADAPTER, "config.json")):
+            return model, AutoTokenizer.from_pretrained(staging, gguf_file=gguf_files[-1])
     if not (staging / ADAPTER).exists():
         return load(staging)
     adapter = read_json(staging / ADAPTER)

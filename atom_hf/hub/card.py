@@ -9,6 +9,7 @@ from huggingface_hub import EvalResult, ModelCardData
 from jinja2 import Template
 
 from atom_hf.files import digest
+from atom_hf.formats.configs import BUNDLED
 from atom_hf.modeling.generation import generate_text
 from atom_hf.modeling.prompts import STORY, chat_template, story_prompt
 
@@ -80,7 +81,8 @@ def write_card(model: Any, tokenizer: Any, run: Run, gguf_files: tuple[str, ...]
     def name_of(item: dict[str, Any]) -> str:
         return str(item["source"]["path"]) if _is_repo(item["source"]["path"]) else "local-files"
 
-    base = recipe.get("model") if _is_repo(recipe.get("model")) else None
+    start = recipe.get("model")
+    base = start if _is_repo(start) else None
     is_adapter = hasattr(model, "peft_config")
     judged = [item for item in reports if item["role"] != "train"] or reports
     scores = [
@@ -108,7 +110,7 @@ def write_card(model: Any, tokenizer: Any, run: Run, gguf_files: tuple[str, ...]
         parameters=model.num_parameters(),
         is_adapter=is_adapter,
         gguf_files=gguf_files,
-        base=base or recipe.get("model") and "a local model",  # noqa: RUF021
+        base=start if base or start in (None, BUNDLED) else "a local model",
         prompt=prompt,
         prompt_format=prompt_format,
         sampling=sampling,

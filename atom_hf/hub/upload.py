@@ -1,9 +1,11 @@
 """Sends a model to the hub as one commit, so that a failed upload changes nothing."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from huggingface_hub import CommitOperationAdd, HfApi, get_token
+from huggingface_hub import CommitOperationAdd, HfApi, constants, get_token
 from huggingface_hub.errors import RepositoryNotFoundError
 from huggingface_hub.utils import HFValidationError, validate_repo_id
 from tqdm import tqdm
@@ -33,10 +35,15 @@ def upload(
             raise AtomError(f"{name} is not a repo id. Write it as OWNER/NAME.") from None
     if not (source := Path(locate(model))).exists():
         raise AtomError(f"{model} does not exist. Give a model's folder.")
+    if base_model and Path(base_model).exists():
+        raise AtomError(
+            f"--base_model {base_model} is a local folder. Give its repo id on the hub."
+        )
     if not dry_run and not get_token():
         raise AtomError("No hub token. Run `hf auth login`, or set HF_TOKEN to one that can write.")
     with TemporaryDirectory(prefix="atom-hf-") as staging:
-        files = gather(source, Path(staging), repo_id, base_model, offline=dry_run)
+        with _offline(dry_run):
+            files = gather(source, Path(staging), repo_id, base_model, offline=dry_run)
         if dry_run:
             lines = [f"{tqdm.format_sizeof(f.stat().st_size, 'B'):>8}  {f.name}" for f in files]
             heading = f"Would send to {repo_id} ({'public' if public else 'private'}):"
@@ -44,7 +51,7 @@ def upload(
                 [heading, *lines, "", Path(staging, CARD).read_text("utf-8", "replace")]
             )
         try:
-            return _send(files, repo_id, public)
+            return _send(files, repo_id, public, has_card=(source / CARD).exists())
         except AtomError:
             raise
         except Exception as error:  # the client's and its transport's errors share no base
@@ -57,7 +64,17 @@ def upload(
             ) from error
 
 
-def _send(files: list[Path], repo_id: str, public: bool) -> str:
+@contextmanager
+def _offline(wanted: bool) -> Iterator[None]:
+    before = constants.HF_HUB_OFFLINE
+    constants.HF_HUB_OFFLINE = before or wanted
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = before
+
+
+def _send(files: list[Path], repo_id: str, public: bool, has_card: bool) -> str:
     api = HfApi()
     try:
         existing = api.model_info(repo_id)
@@ -70,14 +87,12 @@ def _send(files: list[Path], repo_id: str, public: bool) -> str:
     sent = {file.name: file for file in files}
     if sent.keys() & set(KIND_MARKERS) and (stale := there & set(KIND_MARKERS) - sent.keys()):
         raise AtomError(f"{repo_id} holds another kind of model ({min(stale)}). Use a new repo id.")
-    ours_is_generated = is_replaceable(sent[CARD])
-    if (
-        CARD in there
-        and ours_is_generated
-        and not is_replaceable(Path(api.hf_hub_download(repo_id, CARD)))
-    ):
-        note("Keeping the card that was edited on the hub. Its figures may be the last model's.")
-        del sent[CARD]
+    if CARD in there and is_replaceable(sent[CARD]):
+        if not has_card:  # the short card of an export says less than any that is there
+            del sent[CARD]
+        elif not is_replaceable(Path(api.hf_hub_download(repo_id, CARD))):
+            note("Keeping the card that was edited on the hub. Its figures may be out of date.")
+            del sent[CARD]
     operations = [CommitOperationAdd(name, file) for name, file in sent.items()]
     api.create_commit(repo_id, operations, commit_message="Upload with atom-hf")
     if existing.private:

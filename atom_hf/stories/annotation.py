@@ -8,7 +8,8 @@ from atom_hf.stories.text import SENTENCE_END, WORD, features_of
 
 SENTENCE_SHARE = 0.25
 FUNCTION_WORDS = frozenset(
-    """about above across after again against all almost along already also although always among
+    """a am an as at be by do go he i if in is it me my no of on or so to up us we
+    about above across after again against all almost along already also although always among
     and another any anymore anyone anything are around away back because been before behind being
     below beside between both but can cannot could day did does doing done down during each either
     else end enough even ever every everyone everything few for from get gets got had has have

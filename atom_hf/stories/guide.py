@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from atom_hf.modeling.errors import AtomError
+from atom_hf.stories.annotation import FUNCTION_WORDS
 from atom_hf.stories.request import TRAILER, Request
-from atom_hf.stories.text import ends_cleanly
+from atom_hf.stories.text import ends_cleanly, whole_sentences
 
 # A missing phrase's odds are multiplied by e^(START + SLOPE * tokens written). Since the push
 # grows slowly, the phrase lands where the model found it least surprising.
@@ -18,6 +19,9 @@ UNSEEN_TOKEN = 1.5  # nats that each further token of a word is taken to cost
 GAP = 8  # tokens between placed phrases, so that they make no list
 TAIL = 16  # tokens that follow the last one, so that it is not tacked on
 WIND_DOWN = 32  # with this few tokens left, the story stops at a sentence's end
+LAST_RESORT = 100.0  # nats charged for a full stop in mid-sentence, so that any other story wins
+# A tiny model that is asked for a word of several tokens keeps starting it and misspelling it.
+STAMMER = 3.0  # nats taken off such a word's first token, unless that is a word like "to"
 
 _JOINERS: "weakref.WeakKeyDictionary[Any, np.ndarray]" = weakref.WeakKeyDictionary()
 
@@ -31,8 +35,12 @@ class Spellings:
         self.anchor = tokenizer.encode("a", add_special_tokens=False)
         self.ids = {phrase: self._after("a", f" {phrase}") for phrase in self.patterns}
         for phrase, ids in self.ids.items():
-            if not ids or request.patterns[phrase].search(self.decode(ids)) is None:
+            if not ids or self.patterns[phrase].search(self.decode(ids)) is None:
                 raise AtomError(f"This model's tokenizer cannot spell {phrase!r}.")
+        starts = {ids[0] for word in request.words if len(ids := self.ids[word]) > 1}
+        self.stammers = [
+            i for i in starts if self.decode([i]).strip().lower() not in FUNCTION_WORDS
+        ]
         self.full_stop, self.trailer = self._after("a", ".")[:1], self._after("a\n", TRAILER)[:1]
 
     def _after(self, context: str, text: str) -> list[int]:
@@ -76,6 +84,7 @@ class Guide:
         spellings, written = self.spellings, len(window) - self._prompt_length
         since, left = written - self._placed_until, self.room - written
         if not (self.missing or since < TAIL or left <= WIND_DOWN):
+            logits[spellings.stammers] -= STAMMER
             return
         scale = float(logits.max())
         scale += math.log(np.exp(logits - scale).sum())  # logits - scale are log-probabilities
@@ -90,11 +99,13 @@ class Guide:
         if self._queue:
             self.surprise += scale - float(logits[self._queue[0]])
             return _force(logits, self._queue.pop(0))
+        logits[spellings.stammers] -= STAMMER
         if since == 0:
             logits[spellings.joiners[: len(logits)]] = -np.inf
-        if not self.missing and left <= WIND_DOWN and since > 0 and ends_cleanly(text):
+        if not self.missing and left <= WIND_DOWN and since >= TAIL and ends_cleanly(text):
             return _force(logits, spellings.end_ids[0])
-        if left == 1 and spellings.full_stop:
+        if left == 1 and spellings.full_stop and spellings.request.missing(whole_sentences(text)):
+            self.surprise += LAST_RESORT
             return _force(logits, spellings.full_stop[0])
         if self.missing or since < TAIL:
             endings = spellings.end_ids + spellings.trailer * text.endswith("\n")
@@ -106,9 +117,12 @@ class Guide:
         spellings = self.spellings
         # One that the model has just written by itself needs no help.
         wanted = [phrase for phrase in self.missing if not spellings.patterns[phrase].search(text)]
-        if wanted and self.room - written <= spellings.tokens_needed(wanted):
+        deadline = self.room - spellings.tokens_needed(wanted) - min(WIND_DOWN, self.room // 4)
+        if written - self._placed_until < GAP or not wanted:
+            return None
+        if written >= deadline:
             return max(wanted, key=lambda phrase: scores[spellings.ids[phrase][0]])
-        if written - self._placed_until < GAP or not text or text[-1].isspace():
+        if not text or text[-1].isspace():
             return None
         for phrase in wanted:
             first, *rest = spellings.ids[phrase]

@@ -38,6 +38,8 @@ class Request:
         for name, value in (("summary", summary), ("sentence", sentence)):
             if not isinstance(value, str | None):
                 raise AtomError(f"{name} must be text, not {value!r}.")
+            if re.search("[\ud800-\udfff]", value or ""):
+                raise AtomError(f"{name} holds bytes that are not UTF-8.")
         sentence = " ".join((sentence or "").split()) or None
         request = cls(
             _items("words", words), tuple(known[n.lower()] for n in named), summary, sentence

@@ -36,11 +36,12 @@ def inflections(word: str) -> set[str]:
 @lru_cache(2**14)
 def word_pattern(word: str) -> re.Pattern[str]:
     forms = "|".join(map(re.escape, sorted(inflections(word) | {word})))
-    return re.compile(rf"(?<!\w)(?:{forms})(?!\w)", re.IGNORECASE)
+    return re.compile(rf"(?<!\w)(?:{forms})(?!\w|['\u2019]t\b)", re.IGNORECASE)
 
 
 def sentence_pattern(sentence: str) -> re.Pattern[str]:
-    return re.compile(r"\s+".join(map(re.escape, sentence.split())))
+    words = r"\s+".join(map(re.escape, sentence.split()))
+    return re.compile(rf"(?!\B\w){words}(?<!\w(?=\w))")  # neither end lies inside a word
 
 
 def whole_sentences(text: str) -> str:

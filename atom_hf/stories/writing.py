@@ -3,6 +3,7 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 from atom_hf.modeling.errors import AtomError
@@ -45,6 +46,7 @@ def write_story(
     """
     request = Request.parse(words, features, summary, sentence)
     seed = random.SystemRandom().randrange(10**6) if seed is None else seed
+    seed = int(seed) if isinstance(seed, Integral) else seed
     spellings = Spellings(request, tokenizer, end_tokens(model, tokenizer))
     settings = story_settings(model, tokenizer, request, settings)
     room, needed = settings["max_new_tokens"], spellings.tokens_needed(spellings.ids)

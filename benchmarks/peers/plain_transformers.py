@@ -30,4 +30,4 @@ if __name__ == "__main__":
         hf.AutoModelForCausalLM.from_pretrained(folder),
         hf.AutoTokenizer.from_pretrained(folder),
     )
-    {"generate": generate, "perplexity": perplexity}[job](*loaded, *arguments)  # type: ignore[operator]
+    {"generate": generate, "perplexity": perplexity}[job](*loaded, *arguments)

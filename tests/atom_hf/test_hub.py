@@ -29,7 +29,7 @@ def snippet(folder):
 
 def test_a_run_is_uploaded_without_its_secrets_and_its_snippet_runs_alone(train, hub, tmp_path):
     run = train("--license", "mit")
-    for name in (".env", "optimizer.pt", "notes.py", "data.jsonl"):
+    for name in (".env", "optimizer.pt", "notes.py", "data.jsonl", "model.safetensors.bak"):
         (run / name).write_text("hf_secret")
     python(ROOT / "hub_cards" / "upload.py", run, REPO, env=hub.env)
     sent = hub.repos[REPO]
@@ -90,13 +90,16 @@ def test_an_edited_card_survives_a_new_run_and_a_new_upload(cli, train, online):
         file.write_text(edited)
         if file.parent == run:
             assert (train("--overwrite", "--seed", 1) / "README.md").read_text() == edited
+    assert "OWNER/NAME" not in cli("upload", run, REPO, "--dry_run").out
     (run / "README.md").unlink()
-    cli("upload", run, REPO)
-    assert file.read_text() == edited
+    for folder in (run, train("--overwrite")):  # with no card, and with a generated one
+        cli("upload", folder, REPO)
+        assert file.read_text() == edited
 
 
 def test_an_adapter_is_sent_with_a_base_that_others_can_get(cli, refusal, train, online, standard):
     run = train("--lora_rank", 2, model=standard)
+    cli("export", run, run / "merged.gguf", "--format", "gguf")
     assert "--base_model" in refusal("upload", run, REPO)
     cli("upload", standard, "someone/base")
     command = ("-m", "atom_hf", "upload", run, REPO, "--base_model", "someone/base")

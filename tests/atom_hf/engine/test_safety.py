@@ -77,6 +77,20 @@ def test_damaged_weights_are_an_error(tiny, name, quantize):
         write(model, tiny[1], quantize=quantize)
 
 
+def test_asking_for_hidden_states_does_not_turn_the_engine_off(tiny):
+    model = copy.deepcopy(tiny[0])
+    model(torch.arange(3)[None], output_hidden_states=True)
+    assert read_llama(model)
+
+
+def test_logits_at_the_lowest_float_still_give_a_real_token(tiny):
+    def lower(index, window, logits):
+        logits[:] = -torch.inf
+        logits[70] = torch.finfo(torch.float32).min
+
+    assert write(*tiny, steer=lower) == "The dog" + tiny[1].decode([70] * 40)
+
+
 def test_callers_at_once_and_abandoned_streams_do_not_disturb_each_other(tiny, mini):
     jobs = [(*pair, prompt) for pair in (tiny, mini) for prompt in ("A", "The cat", "Tom")] * 3
     expected = [write(*job) for job in jobs]

@@ -54,6 +54,12 @@ def test_a_trained_horizon_shape_is_read_in_every_layout(cli, real_data, tmp_pat
         assert gap(atom_hf.load(folder)[0], model) < 1e-4
 
 
+def test_a_config_that_claims_to_be_a_llama_keeps_its_end_tokens(mini, foreign):
+    configure(foreign, model_type="llama", hidden_size=256, eos_token_id=[0, 7])
+    model = atom_hf.load(foreign)[0]
+    assert (gap(model, mini[0]) < 1e-4, model.generation_config.eos_token_id) == (True, [0, 7])
+
+
 def test_it_says_what_it_decided_and_assumed(foreign, capsys):
     configure(foreign, norm_eps=None)
     atom_hf.AtomForCausalLM.from_pretrained(foreign)
@@ -104,6 +110,8 @@ def test_a_tensor_that_no_llama_has_is_refused_by_name(foreign, name):
         ({"activation": "gelu"}, "activation cannot be 'gelu'"),
         ({"n_layers": 5}, "missing tensor blocks.4"),
         ({"model_type": "gemma"}, "is a gemma model"),
+        ({"sliding_window": 256}, "sets sliding_window"),
+        ({"rope_scaling": 2.0}, "scales RoPE"),
         ({"rope_scaling": {"type": "linear"}}, "scales RoPE"),
     ],
 )

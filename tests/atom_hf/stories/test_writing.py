@@ -3,12 +3,13 @@ import json
 import re
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from atom_hf import AtomError, write_story
-from atom_hf.stories.text import whole_sentences, word_pattern
+from atom_hf.stories.text import sentence_pattern, whole_sentences, word_pattern
 from tests.support import STORIES, through_torch, write_jsonl
 
 
@@ -41,7 +42,7 @@ def test_any_words_appear(mini, words, seed):
 
 @pytest.mark.parametrize("more", [{"max_new_tokens": 60}, {"temperature": 0}, {"quantize": "int8"}])
 def test_words_appear_under_other_settings(mini, more):
-    story = write_story(*mini, "walrus, gloomy", seed=0, **more)
+    story = write_story(*mini, "walrus, gloomy", seed=np.int64(0), **more)
     assert_holds(story, ["walrus", "gloomy"])
     assert len(mini[1].encode(story.text)) <= more.get("max_new_tokens", 512)
 
@@ -70,6 +71,7 @@ def test_the_command_repeats_with_a_seed_and_says_what_help_it_needed(cli, mini)
         ({"words": [f"word{n}" for n in range(60)]}, "needs at least"),
         ({"summary": "long " * 600}, "leave it 0"),
         ({"sentence": "Summary: none"}, "cannot be made to hold"),
+        ({"summary": "caf\udce9"}, "not UTF-8"),
         ({"words": [1]}, "words must be text"),
     ],
 )
@@ -87,12 +89,21 @@ def test_a_request_that_cannot_be_met_is_refused(mini, asked, message):
         ("vanish", "vanishes vanished", "vanishment"),
         ("smile", "smiles smiled smiling", "smiley"),
         ("visit", "visited", "visitor"),
+        ("won", "won", "won't"),
         ("see", "sees seeing", "seed"),
     ],
 )
 def test_plain_inflections_count_and_other_words_do_not(word, forms, others):
     assert all(map(word_pattern(word).search, forms.split()))
     assert not word_pattern(word).search(others)
+
+
+def test_a_sentence_does_not_count_inside_other_words():
+    found = [
+        bool(sentence_pattern("he was hot").search(text))
+        for text in ("She was hot", "he was hotter", '"he  was hot."')
+    ]
+    assert found == [False, False, True]
 
 
 def test_a_story_is_cut_at_a_sentence_outside_quotation_marks():
