@@ -11,7 +11,7 @@ demo: .venv/demo-ready
 	$(BIN)/python docs/demo.py runs/demo
 
 test: lint
-	$(BIN)/pytest -n 2 --dist worksteal $(TEST_OPTIONS)
+	$(BIN)/pytest -n 2 --dist worksteal -c pyproject.toml tests $(TEST_OPTIONS)
 
 lint: .venv/test-ready
 	$(BIN)/ruff check .
