@@ -1,4 +1,4 @@
-"""A web page for trying a model. Text reaches it only through components that show it as text."""
+"""A web page for trying a model. What the user or the model writes is shown only as text."""
 
 import html
 import time
@@ -17,18 +17,26 @@ from atom_hf.stories.writing import write_story
 FRAME_SECONDS = 0.04
 FRAME_CHARACTERS = 24
 USERS_AT_ONCE = 4
-STYLE = "#story * { white-space: pre-wrap; font-size: 1.05rem; line-height: 1.7 }"
+STYLE = """
+#story p { white-space: pre-wrap; font-size: 1.05rem; line-height: 1.6; min-height: 16rem }
+#story mark { background: #fed7aa; color: black; border-radius: 0.2em }
+"""
 
 
-def highlighted(text: str, request: Request) -> list[tuple[str, str | None]]:
+def highlighted(text: str, request: Request) -> str:
+    """HTML, in which only the marks are markup."""
     matches = [match for pattern in request.patterns.values() for match in pattern.finditer(text)]
-    pieces: list[tuple[str, str | None]] = []
-    done = 0
+    pieces, done = [], 0
     for start, end in sorted((match.span() for match in matches), key=lambda at: (at[0], -at[1])):
         if start >= done:
-            pieces += [(text[done:start], None), (text[start:end], "asked for")]
+            pieces += [_inert(text[done:start]), f"<mark>{_inert(text[start:end])}</mark>"]
             done = end
-    return [*pieces, (text[done:], None)]
+    return f"<p>{''.join(pieces)}{_inert(text[done:])}</p>"
+
+
+def _inert(text: str) -> str:
+    """Gradio runs HTML through templates, so their signs are escaped as well."""
+    return html.escape(text).translate({ord(sign): f"&#{ord(sign)};" for sign in "{}$`\\"})
 
 
 @contextmanager
@@ -36,11 +44,14 @@ def _shown_errors() -> Iterator[None]:
     try:
         yield
     except AtomError as error:
-        raise gr.Error(html.escape(str(error)), print_exception=False) from error  # shown as HTML
+        raise gr.Error(_inert(str(error)), print_exception=False) from error  # shown as HTML
 
 
-def _settings(temperature: float, top_k: int, top_p: float, seed: int | None) -> dict[str, Any]:
-    return {"temperature": temperature, "top_k": int(top_k), "top_p": top_p, "seed": seed}
+def _settings(temperature: float, top_k: int, top_p: float, seed: str) -> dict[str, Any]:
+    if seed.strip() and not seed.strip().isdecimal():
+        raise AtomError("The seed must be a whole number, or empty.")
+    chosen = int(seed) if seed.strip() else None
+    return {"temperature": temperature, "top_k": int(top_k), "top_p": top_p, "seed": chosen}
 
 
 def build(model: Any, tokenizer: Any) -> Any:
@@ -75,12 +86,7 @@ def build(model: Any, tokenizer: Any) -> Any:
                 sentence = gr.Textbox(label="Sentence", info="Optional. It will appear as written.")
                 write = gr.Button("Write", variant="primary")
             with gr.Column(scale=3):
-                story = gr.HighlightedText(
-                    label="Story",
-                    elem_id="story",
-                    show_inline_category=False,
-                    color_map={"asked for": "orange"},
-                )
+                story = gr.HTML("<p></p>", elem_id="story", container=True, padding=True)
                 details = gr.Textbox(label="Details", interactive=False)
         with gr.Tab("Continue a text"), gr.Row():
             with gr.Column(scale=2):
@@ -93,7 +99,7 @@ def build(model: Any, tokenizer: Any) -> Any:
                 gr.Slider(0, 2, 0.7, step=0.05, label="Temperature"),
                 gr.Slider(0, 200, 50, step=1, label="Top-k"),
                 gr.Slider(0.05, 1, 1, step=0.05, label="Top-p"),
-                gr.Number(None, precision=0, label="Seed", placeholder="Random"),
+                gr.Textbox(label="Seed", placeholder="Random"),
             ]
         inputs = [words, features, sentence, *sliders]
         gr.on([write.click, words.submit], tell, inputs, [story, details], show_progress="minimal")

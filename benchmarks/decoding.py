@@ -25,7 +25,7 @@ SAMPLING: dict[str, Any] = {"temperature": 0.8, "top_k": 40, "top_p": 0.95}
 PROMPT, BATCH = "Once upon a time", 32
 # Tokens to write, and the length of the long prompt.
 LENGTHS = {"horizon": (124, 120), "atom": (252, 500), "untuned": (200, 300), "smollm2": (64, 500)}
-BYTES = {"q8_0": 1 + 2 / 64, "bf16": 2, "f32": 4}
+BYTES = {"q8_0": 1 + 2 / 32, "bf16": 2, "f32": 4}
 
 
 def rate(pair: Any, prompt: Any, tokens: int, counted: int | None = None, **more: Any) -> float:

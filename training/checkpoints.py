@@ -73,9 +73,9 @@ class Checkpointer(TrainerCallback):
                 signal.signal(number, handler)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
-        patience = (
-            SECONDS_AT_RISK if state.global_step == state.max_steps else SECONDS_BETWEEN_SAVES
-        )
+        patience = SECONDS_BETWEEN_SAVES
+        if state.global_step == state.max_steps:
+            patience = min(patience, SECONDS_AT_RISK)
         due = self.timed and time.monotonic() - self.saved_at > patience
         if args.world_size > 1:  # every process must save, and stop, at the same step
             votes = [due, self.signal == signal.SIGINT, self.signal == signal.SIGTERM]

@@ -75,22 +75,19 @@ def prepare(job: Any, step: Any, begin: int, end: int) -> None:
                 squares = squares + values * values
             factor = splat(1 / math.sqrt(total(squares) / width + job.epsilon))
         for at in range(0, width, GROUP):
-            low = first(load(source + 4 * at), width - at, 0.0) * factor
-            high = first(load(source + 4 * at + VECTOR), width - at - PANEL, 0.0) * factor
+            values = first(load(source + 4 * at), width - at, 0.0) * factor
             if gains:
-                low, high = low * load(gains + 4 * at), high * load(gains + 4 * at + VECTOR)
+                values = values * load(gains + 4 * at)
             if job.format == INT8:
-                _quantise(low, high, target + at // GROUP * ROW_GROUP_BYTES)
+                _quantise(values, target + at // GROUP * ROW_GROUP_BYTES)
             else:
-                store(target + 4 * at, low)
-                store(target + 4 * at + VECTOR, high)
+                store(target + 4 * at, values)
 
 
 @kernel
-def _quantise(low: Any, high: Any, group: int) -> None:
-    peak = largest(larger(larger(low, high), larger(splat(1e-20) - low, splat(1e-20) - high)))
-    inverse = splat(np.float32(127) / peak)
-    stored = store_int8(group, low * inverse) + store_int8(group + PANEL, high * inverse)
+def _quantise(values: Any, group: int) -> None:
+    peak = largest(larger(values, splat(1e-20) - values))
+    stored = store_int8(group, values * splat(np.float32(127) / peak))
     floats(group + GROUP)[0] = peak / np.float32(127)
     words(group + GROUP)[1] = -128 * np.int32(total(stored))
 

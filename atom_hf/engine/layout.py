@@ -8,7 +8,7 @@ FLOAT32, BFLOAT16, INT8 = range(3)
 # In int8, GROUP inputs share a scale. A panel's group is [GROUP / 4, PANEL, 4] bytes, each a weight
 # plus 128, and then PANEL bf16 scales. A row's group is GROUP signed bytes, an fp32 scale, and the
 # int32 that cancels the weights' offset.
-GROUP = 64
+GROUP = PANEL  # with 64, SmolLM2's perplexity rises by twice as much
 PANEL_GROUP_BYTES = (GROUP + 2) * PANEL
 ROW_GROUP_BYTES = GROUP + 8
 QUERIES = 8  # attend at a time

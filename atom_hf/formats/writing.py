@@ -1,6 +1,7 @@
 """`convert` and `export`. Each result is read back and checked, and appears whole or not at all."""
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -130,4 +131,6 @@ def _write_gguf(source: str, file: Path, recipe: Path, precision: str) -> None:
 
 def read_gguf(file: Path) -> Any:
     """Through transformers' own reader, which shares no code with our writer."""
-    return LlamaForCausalLM.from_pretrained(file.parent, gguf_file=file.name, dtype=torch.float32)
+    with TemporaryDirectory() as alone:  # or it would take an adapter beside the file for its own
+        Path(alone, file.name).symlink_to(file.resolve())
+        return LlamaForCausalLM.from_pretrained(alone, gguf_file=file.name, dtype=torch.float32)

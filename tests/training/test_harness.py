@@ -1,5 +1,6 @@
 import json
 import re
+import time
 from collections import Counter
 
 import pytest
@@ -9,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM
 import atom_hf
 from atom_hf.training.data.examples import read_examples
 from atom_hf.training.data.sources import Source
+from atom_hf.training.trainer import AtomTrainer
 from tests.support import (
     PUBLISHED,
     ROOT,
@@ -68,7 +70,10 @@ def test_16_bit_weights_train_in_fp32_and_a_pad_row_that_is_eos_learns(cli, comm
 
 
 @pytest.mark.parametrize("kind", ["pretrain", "lora"])
-def test_a_runs_record_runs_again_as_a_recipe(cli, commands, tmp_path, kind):
+def test_a_runs_record_runs_again_as_a_recipe(cli, commands, tmp_path, monkeypatch, kind):
+    # TensorBoard names its files by the second, and opens a new one for the last validation.
+    validate = AtomTrainer.validate
+    monkeypatch.setattr(AtomTrainer, "validate", lambda self: time.sleep(1) or validate(self))
     first, second = tmp_path / "first", tmp_path / "second"
     cli(*commands[kind], "--num_train_epochs", 1.5, "--seed", 7, "--hub_token", "hf_secret",
         "--save_steps", 4, "--report_to", "tensorboard", "--output_dir", first)  # fmt: skip

@@ -10,5 +10,5 @@ def test_tokens_that_keep_the_same_company_start_alike():
     tokens = 10 * kinds + np.random.default_rng(0).integers(10, size=len(kinds))
     torch.manual_seed(0)
     vectors = torch.nn.functional.normalize(token_vectors(tokens, 40, 16))
-    nearest = (vectors @ vectors.T).fill_diagonal_(-1).argmax(1)
-    assert (nearest // 10).tolist() == [token // 10 for token in range(40)]
+    likeness = (vectors @ vectors.T).fill_diagonal_(0).view(40, 4, 10).mean(-1)
+    assert likeness.argmax(1).tolist() == [token // 10 for token in range(40)]

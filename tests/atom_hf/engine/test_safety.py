@@ -123,7 +123,7 @@ def test_a_forked_data_loader_can_generate(tiny):
 def test_nothing_is_kept_from_call_to_call_or_after_the_model(tiny):
     model, held = copy.deepcopy(tiny[0]), []
     tracemalloc.start()
-    for calls in (50, 1000):
+    for calls in (1000, 1000):  # the first thousand fill the libraries' own caches
         for _ in itertools.repeat(None, calls):
             model.generate_text(tiny[1], "A", max_new_tokens=2)
         gc.collect()

@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import atom_hf
 from atom_hf import AtomError
+from atom_hf.training.models import shape_config
 from tests.atom_hf.formats.layouts import LAYOUTS, save_as
 from tests.support import python
 
@@ -44,11 +45,18 @@ def test_trained_weights_in_a_foreign_layout_give_the_same_logits(request, tmp_p
     (folder / "model.safetensors").unlink()  # half a gigabyte
 
 
-def test_a_trained_horizon_shape_is_read_in_every_layout(cli, real_data, tmp_path):
-    data = json.dumps({"path": str(real_data / "stories-train.jsonl.gz"), "records": 1500})
-    flags = ("--max_tokens", "100k", "--eval_tokens", 128, "--torch_compile", "false")
-    cli("pretrain", "--shape", "horizon", "--data", data, *flags, "--output_dir", tmp_path / "run")
-    model, tokenizer = atom_hf.load(tmp_path / "run")
+def test_trained_weights_in_the_horizon_shape_are_read_in_every_layout(mini, tmp_path):
+    # atom-mini, filled out with zeros. The norms make up for the greater width.
+    model, tokenizer = (
+        atom_hf.AtomForCausalLM(atom_hf.AtomConfig(**shape_config("horizon"))),
+        mini[1],
+    )
+    trained = dict(mini[0].named_parameters())
+    for name, weight in model.requires_grad_(False).named_parameters():
+        weight.zero_()
+        if (small := trained.get(name)) is not None:
+            scale = (256 / 320) ** 0.5 if small.ndim == 1 else 1
+            weight[tuple(map(slice, small.shape))] = small.detach() * scale
     for index, layout in enumerate(LAYOUTS.values()):
         folder = save_as(layout, model, tokenizer, tmp_path / str(index))
         assert gap(atom_hf.load(folder)[0], model) < 1e-4

@@ -1,4 +1,5 @@
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -68,7 +69,7 @@ def test_a_store_is_reused_until_something_that_decides_it_changes(tmp_path, tin
 def test_a_half_written_or_damaged_store_is_never_used(tmp_path, tiny, monkeypatch):
     data = source(tmp_path, [str(tmp_path), *STORIES])
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(store.json, "dumps", lambda value, **_: 1 / ("sizes" not in value) and "")
+        patch.setattr(store, "json", SimpleNamespace(dumps=lambda summary: 1 / 0))
         open_store(data, tiny[1])
     made = open_store(data, tiny[1])
     expected = made.tokens.tolist()
