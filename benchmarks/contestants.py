@@ -3,12 +3,13 @@
 import json
 import os
 import shutil
-import subprocess
 import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from atom_hf import AtomConfig, AtomForCausalLM, console
 from atom_hf.training.data.bpe import train_tokenizer
@@ -52,13 +53,15 @@ def launch(words: list[str], folder: Path, env: dict[str, str] | None = None) ->
     transcript = folder.with_name(f"{folder.name}.console")
     with transcript.open("w") as output:
         started = time.time()
-        process = subprocess.Popen(
-            command, stdout=output, stderr=output, env=os.environ | (env or {})
-        )
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
+        process = psutil.Popen(command, stdout=output, stderr=output, env=os.environ | (env or {}))
+        # Sampled, because the system's own peak for a child starts from its parent's.
+        peak = 0
+        while process.poll() is None:
+            peak = max(peak, process.memory_info().rss)
+            time.sleep(0.02)
+    if process.returncode:
         raise SystemExit(f"{' '.join(command)} failed. See {transcript}.")
-    return Run(folder, started, time.time() - started, usage.ru_maxrss / 1024)
+    return Run(folder, started, time.time() - started, peak / 2**20)
 
 
 def llama_config(corpus: Corpus, shape: str) -> Path:

@@ -5,6 +5,7 @@ import gc
 import itertools
 import os
 import signal
+import sys
 import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -123,9 +124,10 @@ def test_a_forked_data_loader_can_generate(tiny):
 def test_nothing_is_kept_from_call_to_call_or_after_the_model(tiny):
     model, held = copy.deepcopy(tiny[0]), []
     tracemalloc.start()
-    for calls in (1000, 1000):  # the first thousand fill the libraries' own caches
+    for calls in (50, 1000):
         for _ in itertools.repeat(None, calls):
             model.generate_text(tiny[1], "A", max_new_tokens=2)
+        sys._clear_type_cache()  # which holds on to a few thousand attribute names
         gc.collect()
         held.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
