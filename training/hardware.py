@@ -15,6 +15,7 @@ import torch
 from atom_hf.modeling.errors import AtomError
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+MADV_HUGEPAGE, HEAP_STRETCH = 14, 2**31 - 2**24
 
 
 def device_type(given: dict[str, Any]) -> str:
@@ -79,10 +80,25 @@ def tune_cpu(threads: int | None) -> None:
         torch.set_num_threads(threads)
     # By default glibc returns every large tensor to the system, and the next step pays page
     # faults to get it back.
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
+    if libc := _glibc():
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+        # Large pages make the heap's next stretch cheaper to touch, and to read. It costs no
+        # memory until it is used.
+        libc.valloc.restype = ctypes.c_void_p
+        stretch = ctypes.c_void_p(libc.valloc(HEAP_STRETCH))
+        libc.madvise(stretch, HEAP_STRETCH, MADV_HUGEPAGE)
+        libc.free(stretch)
+
+
+def release_memory() -> None:
+    """Hands back the freed memory that `tune_cpu` has the process keep."""
+    if libc := _glibc():
+        libc.malloc_trim(0)
+
+
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def micro_batch_tokens(device: str, config: Any) -> int:

@@ -205,8 +205,7 @@ def _fit(trainer: AtomTrainer, settings: Settings, folder: RunFolder, tokenizer:
         # FSDP and these options hook into the stock forward pass, which takes the same batches.
         if not (trainer.is_fsdp_enabled or args.label_smoothing_factor or args.use_liger_kernel):
             llama = trainer.model.get_base_model() if settings.lora_rank else trainer.model
-            checkpointed = bool(args.gradient_checkpointing)
-            stack.enter_context(packed_forward(llama, trainer.plan.compiled, checkpointed))
+            stack.enter_context(packed_forward(llama, trainer.plan))
         elif settings.word_weight:
             raise AtomError("--word_weight does not combine with FSDP, Liger or label smoothing.")
         if complete:
@@ -230,6 +229,8 @@ def _fit(trainer: AtomTrainer, settings: Settings, folder: RunFolder, tokenizer:
         if args.should_save:
             shutil.rmtree(folder.path / STAGING, ignore_errors=True)
         trainer.save_model(str(folder.path / STAGING))
+        trainer.optimizer.state.clear()  # room for the decoder's copy of the weights
+        hardware.release_memory()
         if args.should_save:
             draw_curve(folder.path)
             saved = load(folder.path / STAGING)[0] if trainer.is_fsdp_enabled else trainer.model

@@ -8,9 +8,10 @@ from typing import Any
 from atom_hf.console import note
 from atom_hf.modeling.errors import AtomError
 from atom_hf.training import hardware
+from atom_hf.training.data.batches import LONGEST_DEFAULT_WINDOW
 from atom_hf.training.settings import Settings
+from atom_hf.training.step.forward import Recompute
 
-LONGEST_DEFAULT_WINDOW = 1024
 SFT_EPOCHS = 3
 # Floating-point operations past which compiling repays its cost, by device.
 COMPILE_FROM = {"cpu": 3e13, "cuda": 2e16}
@@ -28,6 +29,7 @@ class Plan:
     word_weight: float
     precision: str
     compiled: bool
+    recompute: Recompute
     trainer: dict[str, Any]  # `TrainingArguments`
 
 
@@ -64,7 +66,7 @@ def make_plan(
     epochs = given.get("num_train_epochs", SFT_EPOCHS if settings.task == "sft" else 1)
     budget = settings.max_tokens or epochs * data_tokens
 
-    processes = hardware.processes()
+    processes, at_once = hardware.processes(), hardware.micro_batch_tokens(device, config)
     micro = given.get("per_device_train_batch_size")
     accumulation = given.get("gradient_accumulation_steps")
     if settings.batch_size:
@@ -75,7 +77,7 @@ def make_plan(
         batch = _default_batch(budget, length, given.get("max_steps"))
     batch = min(batch, sequences)
     if micro or not accumulation:
-        micro = micro or max(1, round(hardware.micro_batch_tokens(device, config) / length))
+        micro = micro or max(1, round(at_once / length))
         accumulation = math.ceil(batch / (micro * processes))
     micro = math.ceil(batch / (accumulation * processes))
 
@@ -121,8 +123,15 @@ def make_plan(
         word_weight=settings.word_weight or 1,
         precision=precision,
         compiled=compiled,
+        recompute=_recompute(given, length > at_once),
         trainer=trainer | _schedule(trainer, steps, settings),
     )
+
+
+def _recompute(given: dict[str, Any], crowded: bool) -> Recompute:
+    """By default, only where even one sequence at a time holds too many activations."""
+    asked = given.get("gradient_checkpointing")
+    return "layers" if asked else "halves" if asked is None and crowded else "nothing"
 
 
 def _default_batch(budget: float, length: float, steps: int | None) -> int:

@@ -123,9 +123,9 @@ class AtomTrainer(Trainer):
 
 
 @contextmanager
-def packed_forward(llama: Any, compiled: bool, checkpointed: bool) -> Iterator[None]:
+def packed_forward(llama: Any, plan: Plan) -> Iterator[None]:
     """Puts the training pass where accelerate, DDP and peft all find it."""
-    llama.forward = PackedForward(llama, compiled, checkpointed)
+    llama.forward = PackedForward(llama, plan.compiled, plan.recompute)
     try:
         yield
     finally:

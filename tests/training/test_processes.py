@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 
@@ -12,13 +14,18 @@ def assert_agree(folder, other):
         assert logged(folder, name) == pytest.approx(logged(other, name), rel=1e-5)
 
 
-@pytest.mark.parametrize("kind", ["pretrain", "sft"])
+@pytest.mark.parametrize("kind", ["pretrain", "sft", "untied, recomputed"])
 def test_two_processes_match_one(cli, commands, tmp_path, kind):
-    task, *flags = commands[kind]
+    task, *flags = commands.get(kind, commands["pretrain"])
+    launch = ()
+    if kind not in commands:
+        shape = json.loads((tmp_path / "shape.json").read_text()) | {"tie_word_embeddings": False}
+        (tmp_path / "shape.json").write_text(json.dumps(shape))
+        launch = ("--gradient_checkpointing", "--per_device_train_batch_size", 1)
     done = python(
         *("-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", 2),
         *("--main_process_port", free_port(), ROOT / "training" / f"{task}.py", *flags, *EXACT),
-        *("--save_steps", 3, "--output_dir", tmp_path / "two"),
+        *(*launch, "--save_steps", 3, "--output_dir", tmp_path / "two"),
         env={"ATOM_HF_CACHE": str(tmp_path / "cache")},
     )
     cli(task, *flags, *EXACT, "--output_dir", tmp_path / "one")

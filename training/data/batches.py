@@ -10,6 +10,7 @@ import torch
 from atom_hf.training.data.encoding import STRESSED
 from atom_hf.training.step.forward import IGNORED
 
+LONGEST_DEFAULT_WINDOW = 1024  # tokens, in training and in evaluation
 # Fills a process's turn when a step has fewer sequences than there are turns.
 NOTHING = {"input_ids": np.zeros(2, np.int64), "trained": np.zeros(2, np.bool_)}
 

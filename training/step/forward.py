@@ -5,26 +5,32 @@ It calls the model's own modules, so the weights, LoRA layers and saved files ar
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from atom_hf.training.step.attention import Sequences, attend
-from atom_hf.training.step.loss import score, summed_loss
+from atom_hf.training.step.loss import summed_loss
 
 IGNORED = -100
+# What the backward pass computes again instead of keeping. With "halves", the parts of a layer
+# before and after attention, a quarter of the activations stay; with "layers", a tenth.
+Recompute = Literal["nothing", "halves", "layers"]
 
 
 class PackedForward:
     """Stands in for a Llama's `forward`, taking the batches of `collate` and returning the loss."""
 
-    def __init__(self, model: Any, compiled: bool = False, checkpointed: bool = False) -> None:
-        self.model, self.checkpointed = model, checkpointed
+    def __init__(
+        self, model: Any, compiled: bool = False, recompute: Recompute = "nothing"
+    ) -> None:
+        self.model, self.recompute = model, recompute
+        self.gradients: dict[Tensor, Tensor] = {}
         # Half a layer at a time: every layer shares the two graphs, so they compile in seconds.
-        self.eager: tuple[Any, ...] = (_before_attention, _after_attention, score)
-        self.learning = tuple(_compile(part) for part in self.eager) if compiled else self.eager
+        halves = _HALVES_RECOMPUTED if recompute == "halves" else _HALVES
+        self.learning = tuple(map(_compile, halves)) if compiled else halves
 
     def __call__(
         self,
@@ -38,10 +44,12 @@ class PackedForward:
     ) -> dict[str, Tensor]:
         targets = labels[0, 1:]
         wanted = (targets != IGNORED).nonzero().flatten()
+        head, lean = self.model.lm_head.weight, self.recompute != "nothing"
+        if lean and torch.is_grad_enabled():
+            self._place_gradients()
         hidden = self.hidden_states(input_ids[0], position_ids[0], wanted)
-        total = summed_loss(hidden, self.model.lm_head.weight, targets[wanted], self._parts()[2])
+        total = summed_loss(hidden, head, targets[wanted], lean)
         if stressed is not None and (chosen := stressed[0, 1:][wanted]).any():
-            head = self.model.lm_head.weight
             extra = (word_weight - 1) * summed_loss(hidden[chosen], head, targets[wanted][chosen])
             total = total + (extra - extra.detach())  # in the gradient, and not in the logged loss
         return {"loss": total / (len(wanted) if num_items_in_batch is None else num_items_in_batch)}
@@ -49,7 +57,7 @@ class PackedForward:
     def hidden_states(self, ids: Tensor, positions: Tensor, wanted: Tensor) -> Tensor:
         """What the head sees at the wanted tokens: [wanted, width]."""
         decoder = self.model.model
-        hidden = decoder.embed_tokens(ids[None])[0]  # NEFTune's hook expects a batch
+        hidden = self._embed(ids)
         # [tokens, 1, half a head]: the library repeats each angle for the other half.
         cos, sin = (
             table[0, :, None].chunk(2, -1)[0].contiguous()
@@ -62,10 +70,27 @@ class PackedForward:
         for layer in decoder.layers:
             keep = wanted if early and layer is decoder.layers[-1] else None
             run: Callable[..., Tensor] = partial(self._layer, layer, cos, sin, batch, keep)
-            hidden = (
-                checkpoint(run, hidden, use_reentrant=False) if self.checkpointed else run(hidden)
-            )
+            hidden = _recomputed(run)(hidden) if self.recompute == "layers" else run(hidden)
+            torch.clear_autocast_cache()  # no other layer has a use for these weights' casts
         return decoder.norm(hidden if early else hidden[wanted])
+
+    def _place_gradients(self) -> None:
+        # Made anew in each backward pass, they would lie among the activations and split up the
+        # memory that the next pass needs.
+        for weight in self.model.parameters():
+            if weight.requires_grad and weight.grad is None:
+                if weight not in self.gradients:
+                    self.gradients[weight] = torch.empty_like(weight)
+                weight.grad = self.gradients[weight].zero_()
+
+    def _embed(self, ids: Tensor) -> Tensor:
+        # A tied table has a dense gradient from the head, to which these few rows are added.
+        table = self.model.model.embed_tokens
+        table.sparse = ids.is_cpu and table.weight is self.model.lm_head.weight
+        try:
+            return table(ids[None])[0]  # NEFTune's hook expects a batch
+        finally:
+            table.sparse = False  # or DDP would expect the whole gradient to be sparse
 
     def _layer(
         self,
@@ -76,17 +101,14 @@ class PackedForward:
         keep: Tensor | None,
         hidden: Tensor,
     ) -> Tensor:
-        before, after, _ = self._parts()
+        # Evaluation is too short to repay graphs of its own.
+        before, after = self.learning if torch.is_grad_enabled() else _HALVES
         query, key, value = before(layer, hidden, cos, sin)
         dropout = layer.self_attn.attention_dropout if layer.training else 0.0
         mixed = attend(query, key, value, batch, dropout).flatten(1)
         if keep is not None:
             hidden, mixed = hidden[keep], mixed[keep]
         return after(layer, hidden, mixed)
-
-    def _parts(self) -> tuple[Any, ...]:
-        # Evaluation is too short to repay graphs of its own.
-        return self.learning if torch.is_grad_enabled() else self.eager
 
 
 def _before_attention(layer: Any, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
@@ -117,6 +139,14 @@ def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     first, second = heads.chunk(2, -1)
     halves = (first * cos - second * sin, second * cos + first * sin)
     return torch.cat([half.to(heads.dtype) for half in halves], -1)
+
+
+def _recomputed(function: Callable[..., Any]) -> Callable[..., Any]:
+    return partial(checkpoint, function, use_reentrant=False)
+
+
+_HALVES: tuple[Callable[..., Any], ...] = _before_attention, _after_attention
+_HALVES_RECOMPUTED = tuple(map(_recomputed, _HALVES))
 
 
 def _compile(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,29 +1,24 @@
 """The head and its cross-entropy in one pass, a chunk of tokens at a time."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-Score = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+SLICE = 2048  # rows of the head; on a CPU, adding across dtypes makes a temporary copy
 
 
-def score(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Each token's loss, and its gradient with respect to the logits. Computed in fp32."""
-    probabilities = logits.softmax(-1, dtype=torch.float32)
-    chosen = probabilities.gather(1, targets[:, None])
-    # Subtract before rounding, or the gradient would vanish where the model is nearly sure.
-    gradient = probabilities.to(logits.dtype).scatter_(
-        1, targets[:, None], (chosen - 1).to(logits.dtype)
-    )
-    # A token's loss saturates at 87 nats, where fp32 ends. Its gradient stays right.
-    return -chosen.clamp(min=torch.finfo(torch.float32).tiny).log(), gradient
+def summed_loss(hidden: Tensor, head: Tensor, targets: Tensor, lean: bool = False) -> Tensor:
+    """The summed cross-entropy of `hidden @ head.T`, which is never held whole.
 
-
-def summed_loss(hidden: Tensor, head: Tensor, targets: Tensor, scorer: Score = score) -> Tensor:
-    """The summed cross-entropy of `hidden @ head.T`, which is never held whole."""
-    return _HeadLoss.apply(hidden, head, targets, scorer, torch.is_grad_enabled())
+    `lean` computes the logits twice, and so needs no second copy of a gradient that the head has.
+    """
+    device = hidden.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.dtype
+    if not torch.is_grad_enabled():
+        return _through_head(hidden, head.to(dtype), targets)
+    function = _LeanHeadLoss if lean and head.grad is not None else _HeadLoss
+    return function.apply(hidden, head, targets, dtype)
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -31,34 +26,76 @@ class _HeadLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, scorer: Score, learning: bool
+        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, dtype: torch.dtype
     ) -> Tensor:
-        device = hidden.device.type
-        dtype = (
-            torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.dtype
-        )
-        # On a CPU, few enough logits to stay in cache; on a GPU, enough to fill it.
-        rows = max(256, 2**22 // len(head)) if device == "cpu" else 2048
-        hidden_grad = torch.empty_like(hidden) if learning else None
-        head_grad = torch.zeros_like(head) if learning and head.requires_grad else None
-        total = head.new_zeros((), dtype=torch.float32)
-        weight = head.to(dtype)
-        for start in range(0, len(hidden), rows):
-            chunk = hidden[start : start + rows].to(dtype)
-            losses, gradient = scorer(chunk @ weight.T, targets[start : start + rows])
-            total += losses.sum()
-            if hidden_grad is not None:
-                hidden_grad[start : start + rows] = gradient @ weight
-            if head_grad is not None:
-                # In slices, because adding across dtypes makes a temporary copy.
-                for part, columns in zip(
-                    head_grad.split(2048), gradient.split(2048, 1), strict=True
-                ):
-                    part += columns.T @ chunk
-        ctx.gradients = hidden_grad, head_grad
-        return total
+        head_grad = torch.zeros_like(head) if head.requires_grad else None
+        ctx.gradients = torch.empty_like(hidden), head_grad
+        return _through_head(hidden, head.to(dtype), targets, *ctx.gradients)
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return *(None if grad is None else grad.mul_(scale) for grad in gradients), None, None, None
+        return *(None if grad is None else grad.mul_(scale) for grad in gradients), None, None
+
+
+class _LeanHeadLoss(torch.autograd.Function):
+    """Waits for the backward pass and its scale, and then adds straight to `head.grad`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, dtype: torch.dtype
+    ) -> Tensor:
+        ctx.weight = head.to(dtype)
+        ctx.save_for_backward(hidden, head, targets)
+        return _through_head(hidden, ctx.weight, targets)
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        (hidden, head, targets), weight, ctx.weight = ctx.saved_tensors, ctx.weight, None
+        hidden_grad = torch.empty_like(hidden)
+        _through_head(hidden, weight, targets, hidden_grad, head.grad, scale.item())
+        return hidden_grad.mul_(scale), None, None, None
+
+
+def _through_head(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    hidden_grad: Tensor | None = None,
+    head_grad: Tensor | None = None,
+    head_scale: float = 1,
+) -> Tensor:
+    """The summed loss. It fills `hidden_grad` and adds to `head_grad`, where they are given."""
+    # On a CPU, few enough logits to stay in cache; on a GPU, enough to fill it.
+    rows = max(256, 2**22 // len(weight)) if hidden.is_cpu else 2048
+    total = weight.new_zeros((), dtype=torch.float32)
+    room = weight.new_empty(min(rows, len(hidden)), len(weight))
+    for start in range(0, len(hidden), rows):
+        chunk = hidden[start : start + rows].to(weight.dtype)
+        logits = torch.mm(chunk, weight.T, out=room[: len(chunk)])
+        losses, gradient = _score(logits, targets[start : start + rows])
+        total += losses.sum()
+        if hidden_grad is not None:
+            hidden_grad[start : start + rows] = gradient @ weight
+        if head_grad is not None:
+            for part, columns in zip(head_grad.split(SLICE), gradient.split(SLICE, 1), strict=True):
+                part.add_(columns.T @ chunk, alpha=head_scale)
+    return total
+
+
+def _score(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Each token's loss, and its gradient with respect to the logits, which it overwrites.
+
+    Torch's softmax works in fp32 a row at a time. On a CPU it is several times faster than the
+    code that `torch.compile` makes of it.
+    """
+    values = logits.float() if logits.dtype == torch.float16 else logits  # which would underflow
+    torch.softmax(values, -1, out=values)
+    # Indexed, because on a CPU `scatter_` copies all of a bf16 tensor twice.
+    chosen = torch.arange(len(targets), device=targets.device), targets
+    # A token's loss saturates at 87 nats, where fp32 ends. Its gradient stays right.
+    losses = -values[chosen].float().clamp(min=torch.finfo(torch.float32).tiny).log()
+    # The others' sum keeps its digits where the model is nearly sure, and p - 1 would not.
+    values[chosen] = 0
+    values[chosen] = -values.sum(-1, dtype=values.dtype)
+    return losses, values.to(logits.dtype)

@@ -62,7 +62,7 @@ class Muon(torch.optim.AdamW):
 
 def orthogonalise(matrices: Tensor) -> Tensor:
     """Moves the singular values of each [rows, columns] matrix near 1, by Newton-Schulz steps."""
-    tall = matrices.shape[1] > matrices.shape[2]
+    tall = matrices.shape[1] >= matrices.shape[2]
     matrices = matrices / _norm(matrices)
     for index, (a, b, c) in enumerate(STEPS):
         gram = matrices.mT @ matrices if tall else matrices @ matrices.mT

@@ -12,6 +12,7 @@ from atom_hf.training import hardware
 from atom_hf.training.data.batches import collate
 from atom_hf.training.step import attention
 from atom_hf.training.step.forward import PackedForward
+from atom_hf.training.step.loss import summed_loss
 
 
 def llama(**changes):
@@ -43,9 +44,10 @@ def padded(rows):
 
 def loss_and_gradient(model, forward, batch, bf16=False):
     with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+        model.zero_grad()
         loss = forward(**batch)["loss"]
-    gradients = torch.autograd.grad(loss, list(model.parameters()))
-    return loss.detach(), torch.cat([gradient.flatten() for gradient in gradients])
+    loss.backward()
+    return loss.detach(), torch.cat([weight.grad.flatten() for weight in model.parameters()])
 
 
 def assert_matches_stock(model, forward, rows):
@@ -75,15 +77,38 @@ def test_other_llamas_and_long_sequences_match_too(changes):
     assert_matches_stock(model, PackedForward(model), sequences([530, 40]))
 
 
-def test_checkpointing_changes_nothing():
-    model = llama()
-    assert_matches_stock(model, PackedForward(model, checkpointed=True), sequences([140, 9]))
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("recompute", ["nothing", "halves", "layers"])
+def test_recomputing_changes_no_gradient_from_step_to_step(recompute, tied):
+    model = llama(tie_word_embeddings=tied)
+    forward, rows = PackedForward(model, recompute=recompute), sequences([140, 9, 30])
+    expected = loss_and_gradient(model, model, padded(rows))[1]
+    trained = sum(row["trained"].sum() for row in rows)
+    for _ in range(2):
+        model.zero_grad()
+        for part in (rows[:1], rows[1:]):
+            forward(**collate(part), num_items_in_batch=trained)["loss"].backward()
+        found = torch.cat([weight.grad.flatten() for weight in model.parameters()])
+        torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_the_loss_keeps_its_digits_where_the_model_is_sure_or_badly_wrong(dtype):
+    logits, targets = torch.tensor([[9.0, 0, 0], [25, 0, 0]]), torch.tensor([0, 1])
+    ours, exact = logits.clone().requires_grad_(), logits.double().requires_grad_()
+    with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+        loss = summed_loss(ours, torch.eye(3), targets)
+    expected = torch.nn.functional.cross_entropy(exact, targets, reduction="sum")
+    (loss + expected).backward()
+    assert loss.item() == pytest.approx(expected.item(), abs=0.005)
+    torch.testing.assert_close(ours.grad.double(), exact.grad, rtol=0.01, atol=1e-9)
 
 
 @pytest.mark.skipif(not hardware.can_compile("cpu"), reason="needs g++ and Python's headers")
-def test_the_compiled_pass_matches_for_any_number_of_tokens():
+@pytest.mark.parametrize("recompute", ["nothing", "halves"])
+def test_the_compiled_pass_matches_for_any_number_of_tokens(recompute):
     model = llama()
-    forward = PackedForward(model, compiled=True)
+    forward = PackedForward(model, compiled=True, recompute=recompute)
     assert_matches_stock(model, forward, sequences([140, 9]))
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_matches_stock(model, forward, sequences([31, 20, 20]))
