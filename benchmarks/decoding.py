@@ -15,6 +15,7 @@ import psutil
 import torch
 
 import atom_hf
+from atom_hf.engine.drafting import WARM_TOKENS
 from atom_hf.engine.layout import aligned_zeros
 from atom_hf.formats.gguf_file import write_gguf
 from benchmarks.contestants import SMOLLM2, random_model, table
@@ -35,7 +36,11 @@ def rate(pair: Any, prompt: Any, tokens: int, counted: int | None = None, **more
         atom_hf.generate_text(pair[0], pair[1], prompt, **SAMPLING | length | more)
         return (counted or tokens) / (time.perf_counter() - began)
 
-    atom_hf.generate_text(pair[0], pair[1], PROMPT, max_new_tokens=1, **more)  # packs the weights
+    # This packs the weights and, if they are unrounded, lets the engine find its pace.
+    warm = 1 if more.get("quantize") else 2 * WARM_TOKENS
+    atom_hf.generate_text(
+        pair[0], pair[1], PROMPT, min_new_tokens=warm, max_new_tokens=warm, **more
+    )
     return typical(once)
 
 
@@ -129,7 +134,7 @@ def under_stress(corpus: Corpus) -> list[list[object]]:
         [k, f"{a:,.0f} tokens/s, {a / b:.2f}x"] for k, (a, b) in cases.items()
     ]
     resident = []
-    for calls in (50, 1000):
+    for calls in (200, 1000):
         for _ in range(calls):
             atom_hf.generate_text(pair[0], pair[1], PROMPT, max_new_tokens=4, quantize="int8")
         resident.append(psutil.Process().memory_info().rss)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from atom_hf.engine.drafting import WIDTHS
 from atom_hf.engine.layout import (
     BFLOAT16,
     FLOAT32,
@@ -75,7 +76,7 @@ class Batch:
         self.caches = _new_caches(weights, [length + room for length in self.lengths])
         for cache, prompt in zip(self.caches, prompts, strict=True):
             cache.tokens[: len(prompt)] = prompt
-        self._allocate(max(len(prompts), min(PROMPT_ROWS, sum(self.lengths))), sampling)
+        self._allocate(max(len(prompts), min(PROMPT_ROWS, sum(self.lengths)), *WIDTHS), sampling)
         self._read_prompts()
         self.keep(range(len(prompts)))
 
@@ -91,7 +92,7 @@ class Batch:
         )
         self._buffers = aligned_zeros((LOGITS, rows, pitch), np.float32)
         self._scratch = aligned_zeros((TEAM.cores, padded(max(needs), PANEL)), np.float32)
-        self._logits = aligned_zeros((len(self.caches), logit_pitch), np.float32)
+        self._logits = aligned_zeros((max(len(self.caches), *WIDTHS), logit_pitch), np.float32)
         settings = vars(shape) | vars(sampling) | {
             "format": weights.format,
             "cache_format": BFLOAT16 if weights.format == INT8 else FLOAT32,
@@ -161,10 +162,35 @@ class Batch:
         TEAM.run(self._job_address, self._program, len(self.weights.program) - 1)
         return self._view
 
-    def sample(self, draws: list[float]) -> list[int]:
-        """Adds to each sequence the token at its draw, from 0 to 1, of the distribution."""
+    def forward_guessing(self, draws: list[float]) -> tuple[list[int], np.ndarray]:
+        """For a lone sequence: guesses from these draws, and logits before and after each.
+
+        There are fewer guesses than draws where the cache ends.
+        """
+        if not self._room:
+            self.keep([0])
+        job, segment, (length,) = self._job[0], self._segments[0], self.lengths
+        count, program = min(len(draws), self._room - 1), self.weights.draft[0]
+        assert count < len(self._logits)
+        job["format"] = INT8  # its keys and values are overwritten below
+        for self._draws[0] in draws[:count]:
+            TEAM.run(self._job_address, address(program), len(program))
+        job["format"], segment["start"] = self.weights.format, length - 1
+        job["row_count"] = segment["count"] = count + 1
+        self.forward()
+        job["row_count"] = segment["count"] = 1
+        guesses = self.caches[0].tokens[length : length + count].tolist()
+        return guesses, self._logits[: count + 1, : self.vocabulary]
+
+    def sample(self, draws: list[float], guessed: int = 0) -> list[int]:
+        """Adds to each sequence the token at its draw, from 0 to 1, of the distribution.
+
+        A lone sequence takes the logits that follow that many guesses.
+        """
         assert self._room > 0
         self._draws[:] = draws
+        if guessed:
+            self._logits[0] = self._logits[guessed]
         last = self._program + (len(self.weights.program) - 1) * STEP.itemsize
         TEAM.run(self._job_address, last, 1)
         self._room, self.lengths = self._room - 1, [length + 1 for length in self.lengths]

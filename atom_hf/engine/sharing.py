@@ -90,7 +90,9 @@ def _divide(job: Any, step: Any, threads: int) -> tuple[int, int]:
     elif kind == DIGEST:
         units = -(-step.depth // DIGEST_WORDS)
     else:
+        # A task's first panel comes unfetched, which only many rows or many panels make up for.
         units = step.panels
+        tasks = tasks if job.row_count > 64 or units > 16 * tasks else threads
     return units, max(1, min(units, tasks))
 
 

@@ -82,20 +82,24 @@ def _accumulate(builder: Any, slot: Any, a: Any, b: Any) -> None:
 def _float_sums(
     builder: Any, form: int, panel: Any, ahead: Any, inputs: list[Any], depth: Any
 ) -> list[Any]:
-    # A lone row sums even and odd inputs apart, so that each addition need not wait for the last.
-    chains, size = 2 if len(inputs) == 1 else 1, PANEL * (4 if form == FLOAT32 else 2)
-    slots = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in inputs * chains]
-    with cgutils.for_range(builder, builder.udiv(depth, I64(2))) as loop:
-        here = _advanced(builder, panel, loop.index, 2 * size)
-        _prefetch(builder, here, ahead, 2 * size)
-        for half in range(2):
-            weights = read(builder, FLOATS if form == FLOAT32 else HALVES, here, half * size)
-            weights = weights if form == FLOAT32 else widen(builder, weights)
-            for row, start in enumerate(inputs):
-                value = read(builder, F32, _advanced(builder, start, loop.index, 8), 4 * half)
-                _accumulate(builder, slots[row + half % chains], weights, broadcast(builder, value))
-    sums = [builder.load(slot) for slot in slots]
-    return sums if chains == 1 else [builder.fadd(*sums)]
+    # Even and odd inputs are summed apart, so that a lone row's additions need not wait for each
+    # other. A full tile does the same in two sweeps, so no row's bits depend on its neighbours.
+    size = PANEL * (4 if form == FLOAT32 else 2)
+    slots = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(2)] for _ in inputs]
+    pairs = builder.udiv(depth, I64(2))
+    for halves in [(0,), (1,)] if len(inputs) == ROWS else [(0, 1)]:
+        # Memory is fastest in order, whatever order the sweeps read it in.
+        fetched, stride = _advanced(builder, panel, pairs, halves[0] * size), len(halves) * size
+        with cgutils.for_range(builder, pairs) as loop:
+            _prefetch(builder, _advanced(builder, fetched, loop.index, stride), ahead, stride)
+            here = _advanced(builder, panel, loop.index, 2 * size)
+            for half in halves:
+                weights = read(builder, FLOATS if form == FLOAT32 else HALVES, here, half * size)
+                weights = weights if form == FLOAT32 else widen(builder, weights)
+                for sums, start in zip(slots, inputs, strict=True):
+                    value = read(builder, F32, _advanced(builder, start, loop.index, 8), 4 * half)
+                    _accumulate(builder, sums[half], weights, broadcast(builder, value))
+    return [builder.fadd(*map(builder.load, sums)) for sums in slots]
 
 
 def _int8_sums(
@@ -145,7 +149,7 @@ def _tile(form: int, rows: int) -> Any:
 
 
 def _multiplier(form: int) -> Callable[..., None]:
-    several, single = _tile(form, ROWS), _tile(form, 1)
+    several, half, single = (_tile(form, rows) for rows in (ROWS, ROWS // 2, 1))
 
     @kernel
     def multiply_rows(panel: Panel, rows: int, x: Rows, y: Rows, add: bool) -> None:
@@ -153,7 +157,10 @@ def _multiplier(form: int) -> Callable[..., None]:
         for _ in range(rows // ROWS):
             several(weights, ahead, depth, source, x_pitch, target, y_pitch, add)
             source, target = source + ROWS * x_pitch, target + ROWS * y_pitch
-        for _ in range(rows % ROWS):
+        if rows & ROWS // 2:
+            half(weights, ahead, depth, source, x_pitch, target, y_pitch, add)
+            source, target = source + ROWS // 2 * x_pitch, target + ROWS // 2 * y_pitch
+        for _ in range(rows % (ROWS // 2)):
             single(weights, ahead, depth, source, x_pitch, target, y_pitch, add)
             source, target = source + x_pitch, target + y_pitch
 

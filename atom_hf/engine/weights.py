@@ -1,6 +1,7 @@
 """A model's weights as panels, with the program that runs them. Repacked when any bit changes."""
 
 import weakref
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from atom_hf.engine import layout
+from atom_hf.engine.drafting import Pace
 from atom_hf.engine.layout import (
     BFLOAT16,
     FLOAT32,
@@ -18,6 +20,7 @@ from atom_hf.engine.layout import (
     LOGITS,
     MIXED,
     PANEL,
+    PANEL_GROUP_BYTES,
     QKV,
     STEP,
     address,
@@ -28,6 +31,7 @@ from atom_hf.engine.support import Llama
 from atom_hf.engine.team import TEAM
 from atom_hf.modeling.errors import AtomError
 
+BYTES = {FLOAT32: 4, BFLOAT16: 2, INT8: 1 + 2 / GROUP}  # a weight
 _PACKED: "weakref.WeakKeyDictionary[Any, dict[bool, Weights]]" = weakref.WeakKeyDictionary()
 
 
@@ -60,8 +64,8 @@ class Weights:
         self.format = INT8 if quantised else BFLOAT16 if all(map(_is_bf16, matrices)) else FLOAT32
         # One allocation, in the order of use: large pages cover it, and prefetching runs on.
         sizes = [padded(len(m), PANEL) * padded(m.shape[1], GROUP) for m in matrices]
-        per_weight = {FLOAT32: 4, BFLOAT16: 2, INT8: 1 + 2 / GROUP}[self.format]
-        self._free = aligned_zeros((int(sum(sizes) * per_weight),), np.uint8)
+        self._free = self._packed = aligned_zeros((int(sum(sizes) * BYTES[self.format]),), np.uint8)
+        self.pace = Pace()
         self._steps: list[tuple[int, ...]] = []
         self._held: list[np.ndarray] = []
 
@@ -85,6 +89,23 @@ class Weights:
         angles = np.outer(np.arange(shape.context, dtype=np.float32), _array(llama.frequencies))
         table = np.hstack([np.cos(angles), np.sin(angles)]) * np.float32(shape.rope_scale)
         self.rotations = np.pad(table.ravel(), (0, PANEL))
+
+    @cached_property
+    def draft(self) -> tuple[np.ndarray, np.ndarray]:
+        """The same program on an int8 copy of these unrounded panels, and that copy."""
+        groups = self._packed.view(np.float32 if self.format == FLOAT32 else np.uint16)
+        groups, program = groups.reshape(-1, GROUP, PANEL), self.program.copy()
+        rounded = aligned_zeros((len(groups), PANEL_GROUP_BYTES), np.uint8)
+        for start in range(0, len(groups), 128):  # few enough to stay in cache
+            some = groups[start : start + 128]
+            if self.format == BFLOAT16:
+                some = (some.astype(np.uint32) << 16).view(np.float32)
+            rounded[start : start + 128] = _quantise(some)
+        for step in program:
+            if step["panels"]:
+                earlier = (step["weights"] - address(groups)) // groups.strides[0]
+                step["weights"] = address(rounded) + earlier * PANEL_GROUP_BYTES
+        return program, rounded
 
     def _step(self, kind: int, weights: np.ndarray | None = None, **fields: int) -> None:
         fields["kind"] = kind
@@ -127,14 +148,17 @@ def _panels(matrix: np.ndarray, depth: int) -> np.ndarray:
 
 
 def _encode(panels: np.ndarray, form: int) -> np.ndarray:
-    if form != INT8:
-        values = panels if form == FLOAT32 else (panels.view(np.uint32) >> 16).astype(np.uint16)
-        return values.transpose(0, 2, 1).ravel().view(np.uint8)
-    groups = panels.reshape(len(panels), PANEL, -1, GROUP)
-    exact = np.maximum(np.abs(groups).max(-1, keepdims=True) / np.float32(127), np.float32(1e-20))
+    if form == BFLOAT16:
+        panels = (panels.view(np.uint32) >> 16).astype(np.uint16)
+    groups = panels.transpose(0, 2, 1).reshape(-1, GROUP, PANEL)
+    return (_quantise(groups) if form == INT8 else groups).ravel().view(np.uint8)
+
+
+def _quantise(groups: np.ndarray) -> np.ndarray:
+    """[groups, GROUP, PANEL] floats as [groups, PANEL_GROUP_BYTES] bytes."""
+    exact = np.maximum(np.abs(groups).max(1, keepdims=True) / np.float32(127), np.float32(1e-20))
     bits = (exact.view(np.uint32) + 0xFFFF) >> 16  # rounded up to bf16, so that nothing clips
-    levels = (groups / (bits << 16).view(np.float32) + np.float32(128.5)).astype(np.uint8)
-    quads = np.ascontiguousarray(levels.view(np.uint32).transpose(0, 2, 3, 1))
-    scales = np.ascontiguousarray(bits.astype(np.uint16).transpose(0, 2, 3, 1))
-    parts = [part.view(np.uint8).reshape(*part.shape[:2], -1) for part in (quads, scales)]
-    return np.concatenate(parts, -1).ravel()
+    levels = (groups / (bits << 16).view(np.float32) + np.float32(128.5)).astype(np.int32)
+    quads = sum(levels[:, byte::4] << 8 * byte for byte in range(4))
+    parts = (np.ascontiguousarray(part) for part in (quads, bits.astype(np.uint16)))
+    return np.hstack([part.reshape(len(groups), -1).view(np.uint8) for part in parts])

@@ -1,0 +1,84 @@
+"""Guessing ahead changes the speed, and not a bit of the result."""
+
+import copy
+
+import numpy as np
+import pytest
+
+from atom_hf.engine.batch import Batch
+from atom_hf.engine.drafting import WARM_TOKENS, WIDTHS, Pace
+from tests.support import through_torch
+
+
+def written(model, tokenizer, prompts, steer=None, **settings):
+    """The texts, and all the logits that the first one was chosen from."""
+    seen = []
+
+    def watch(index, window, logits):
+        if index == 0:
+            seen.append(logits.copy())
+            if steer:
+                steer(window, logits)
+
+    length = {"min_new_tokens": 5, "max_new_tokens": 330}
+    texts = model.generate_text(tokenizer, prompts, seed=1, steer=watch, **length | settings)
+    return texts, np.array(seen)
+
+
+def contrary(window, logits):
+    if len(window) % 5 == 0:
+        logits[logits.argmax()] = -np.inf
+
+
+@pytest.mark.parametrize("name", ["tiny", "mini"])  # fp32 past the context; bf16 past the cache
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": 0, "min_new_tokens": 330},
+        {"temperature": 1.5, "top_p": 0.9, "repetition_penalty": 1.3, "min_new_tokens": 330},
+        {"steer": contrary, "stop": " and the"},
+        {"max_new_tokens": 6},
+    ],
+    ids=["greedy", "sampled", "steered", "short"],
+)
+def test_every_width_gives_the_same_logits_and_torchs_text(request, monkeypatch, name, settings):
+    model, tokenizer = request.getfixturevalue(name)
+    if name == "mini":
+        model = copy.deepcopy(model).bfloat16().float()
+    results = []
+    for width in WIDTHS:
+        monkeypatch.setattr(Pace, "width", lambda self, width=width: width)
+        results.append(written(model, tokenizer, "The dog", **settings))
+    for text, logits in results[1:]:
+        assert text == results[0][0]
+        assert np.array_equal(logits, results[0][1])
+    with through_torch(model):
+        assert written(model, tokenizer, "The dog", **settings)[0] == results[0][0]
+
+
+@pytest.mark.parametrize("rows", [2, 5, 13])
+def test_a_rows_logits_do_not_depend_on_its_batch(mini, rows):
+    alone = written(*mini, "Tom saw", max_new_tokens=40)[1]
+    assert np.array_equal(written(*mini, ["Tom saw"] * rows, max_new_tokens=40)[1], alone)
+
+
+@pytest.mark.parametrize("rounded", [False, True])
+def test_most_guesses_are_right(mini, monkeypatch, rounded):
+    model = copy.deepcopy(mini[0]).bfloat16().float() if rounded else mini[0]
+    passes, forward = [], Batch.forward
+    monkeypatch.setattr(Pace, "width", lambda self: 4)
+    monkeypatch.setattr(Batch, "forward", lambda self: passes.append(1) or forward(self))
+    model.generate_text(mini[1], "Tom saw", seed=0, min_new_tokens=200, max_new_tokens=200)
+    assert 50 <= len(passes) < 70
+
+
+@pytest.mark.parametrize("best", WIDTHS)
+def test_the_fastest_width_is_found_and_followed_when_it_changes(best):
+    pace = Pace()
+    assert {pace.width() for _ in range(WARM_TOKENS)} == {1}
+    for fastest in (4, best):
+        chosen = []
+        for _ in range(3000):
+            chosen.append(width := pace.width())
+            pace.record(width, width, width * (1 if width == fastest else 1.5))
+        assert chosen[-1000:].count(fastest) > 980
