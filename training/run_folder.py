@@ -126,6 +126,15 @@ class RunFolder:
         else:
             note(f"Keeping your {card.CARD}, which does not know this run's results.")
 
+    def describe_copy(self, folder: Path, model: Any, tokenizer: Any) -> None:
+        """Gives a converted or exported copy of this run's model a card with the run's results."""
+        if (record := self.record()) and record["finished"]:
+            gguf_files = tuple(file.name for file in folder.glob("*.gguf"))
+            run = card.Run(record, self._recipe(), is_copy=True)
+            write_whole(folder / card.CARD, card.write_card(model, tokenizer, run, gguf_files))
+            if (self.path / CURVE).exists():
+                shutil.copyfile(self.path / CURVE, folder / CURVE)
+
     def land(self, results: dict[str, Any]) -> None:
         """Moves the staged model in. The config goes last: until then the folder does not load."""
         files = sorted(

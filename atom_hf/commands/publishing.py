@@ -8,7 +8,7 @@ from atom_hf.commands.options import add_command
 from atom_hf.console import note
 from atom_hf.formats.foreign import ASSUMED, READING_OPTIONS
 from atom_hf.formats.roles import CHOICES
-from atom_hf.formats.writing import DTYPES, TOLERANCES, convert, export_gguf, export_llama
+from atom_hf.formats.writing import DTYPES, TOLERANCES, Finish, convert, export_gguf, export_llama
 from atom_hf.hub.upload import upload
 
 EXPORTS = {"llama": export_llama, "gguf": export_gguf}
@@ -44,13 +44,21 @@ def add_to(commands: Any) -> None:
 
 def _convert(options: Namespace) -> None:
     reading = {name: value for name in READING_OPTIONS if (value := getattr(options, name))}
-    convert(options.source, options.output, options.dtype, options.trust_remote_code, **reading)
+    trust, finish = options.trust_remote_code, _card_writer(options.source)
+    convert(options.source, options.output, options.dtype, trust, finish, **reading)
     note(f"Saved the model to {options.output}.")
 
 
 def _export(options: Namespace) -> None:
-    EXPORTS[options.format](options.model, options.output, options.quantize)
+    finish = _card_writer(options.model)
+    EXPORTS[options.format](options.model, options.output, options.quantize, finish)
     note(f"Exported the model to {options.output}.")
+
+
+def _card_writer(source: str) -> Finish:
+    from atom_hf.training.run_folder import RunFolder  # slow to import
+
+    return RunFolder(Path(source).expanduser()).describe_copy
 
 
 def _upload(options: Namespace) -> None:

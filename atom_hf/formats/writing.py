@@ -1,5 +1,6 @@
 """`convert` and `export`. Each result is read back and checked, and appears whole or not at all."""
 
+from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -21,6 +22,9 @@ from atom_hf.modeling.errors import AtomError
 TOLERANCES = {"f32": 1e-4, "f16": 0.01, "bf16": 0.05, "q8_0": 0.1, "q4_0": 0.7}
 DTYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 PROBE = f"Zo\u00eb's 12 foxes  ran \U0001f98a!\n{PASSAGE[:200]}"
+
+# Is given the finished folder, before it appears, and its model and tokenizer as read back.
+Finish = Callable[[Path, Any, Any], None]
 
 
 class _Original:
@@ -57,12 +61,18 @@ class _Original:
                 f"As {precision}, {self.source} gives other {what}. Nothing was written."
             )
 
+    def check_folder(self, precision: str, folder: Path, finish: Finish | None) -> None:
+        self.check(precision, *(written := load(folder)))
+        if finish:
+            finish(folder, *written)
+
 
 def convert(
     source: str,
     output: Path,
     dtype: str = "float32",
     trust_remote_code: bool = False,
+    finish: Finish | None = None,
     **reading: Any,
 ) -> None:
     """Translates the layout and merges an adapter, giving a standard folder."""
@@ -74,7 +84,7 @@ def convert(
             _compare_with_its_code(original)
         original.model.to(getattr(torch, dtype)).save_pretrained(staging)
         original.tokenizer.save_pretrained(staging)
-        original.check(DTYPES[dtype], *load(staging))
+        original.check_folder(DTYPES[dtype], staging, finish)
 
 
 def _compare_with_its_code(original: _Original) -> None:
@@ -99,7 +109,7 @@ def _compare_with_its_code(original: _Original) -> None:
     note(f"Its own code gives the same logits, to {distance:.1g} of their spread.")
 
 
-def export_llama(source: str, output: Path, precision: str) -> None:
+def export_llama(source: str, output: Path, precision: str, finish: Finish | None = None) -> None:
     dtypes = {short: name for name, short in DTYPES.items()}
     if precision not in dtypes:
         raise AtomError(f"--format llama takes {', '.join(dtypes)}. For {precision}, use gguf.")
@@ -107,26 +117,29 @@ def export_llama(source: str, output: Path, precision: str) -> None:
         original = _Original(source)
         model = original.model.to(getattr(torch, dtypes[precision]))
         write_llama(model, original.tokenizer, staging)
-        original.check(precision, *load(staging))
+        original.check_folder(precision, staging, finish)
 
 
-def export_gguf(source: str, output: Path, precision: str) -> None:
+def export_gguf(source: str, output: Path, precision: str, finish: Finish | None = None) -> None:
     """Writes model.gguf and Modelfile in a folder or, given NAME.gguf, NAME.Modelfile beside it."""
     if output.suffix.lower() == ".gguf":
         with new_file(output.with_suffix(".Modelfile")) as recipe, new_file(output) as file:
             _write_gguf(source, file, recipe, precision)
     else:
         with new_folder(output) as staging:
-            _write_gguf(source, staging / "model.gguf", staging / "Modelfile", precision)
+            written = _write_gguf(source, staging / "model.gguf", staging / "Modelfile", precision)
+            if finish:
+                finish(staging, *written)
 
 
-def _write_gguf(source: str, file: Path, recipe: Path, precision: str) -> None:
+def _write_gguf(source: str, file: Path, recipe: Path, precision: str) -> tuple[Any, Any]:
     from atom_hf.formats.gguf_file import modelfile, write_gguf  # slow to import
 
     original = _Original(source)
     write_gguf(original.model, original.tokenizer, file, precision)
     recipe.write_text(modelfile(original.model, original.tokenizer, file.name), encoding="utf-8")
-    original.check(precision, read_gguf(file))
+    original.check(precision, model := read_gguf(file))
+    return model, original.tokenizer
 
 
 def read_gguf(file: Path) -> Any:

@@ -30,6 +30,7 @@ class Run:
 
     record: dict[str, Any] = field(default_factory=dict)
     recipe: dict[str, Any] = field(default_factory=dict)
+    is_copy: bool = False  # whether the model has been converted or exported since
 
 
 def stamped(text: str) -> str:
@@ -116,6 +117,7 @@ def write_card(model: Any, tokenizer: Any, run: Run, gguf_files: tuple[str, ...]
         sampling=sampling,
         sample=generate_text(model, tokenizer, prompt, seed=0, **sampling),
         record=record,
+        is_copy=run.is_copy,
         results=results,
         data=[(name_of(item), item) for item in reports],
         settings={name: recipe[name] for name in SHOWN_SETTINGS if name in recipe},

@@ -88,7 +88,8 @@ def _send(files: list[Path], repo_id: str, public: bool, has_card: bool) -> str:
     if sent.keys() & set(KIND_MARKERS) and (stale := there & set(KIND_MARKERS) - sent.keys()):
         raise AtomError(f"{repo_id} holds another kind of model ({min(stale)}). Use a new repo id.")
     if CARD in there and is_replaceable(sent[CARD]):
-        if not has_card:  # the short card of an export says less than any that is there
+        # A short card says less than any that is there, and a GGUF file's only tells of itself.
+        if not has_card or (there - sent.keys()) & set(KIND_MARKERS):
             del sent[CARD]
         elif not is_replaceable(Path(api.hf_hub_download(repo_id, CARD))):
             note("Keeping the card that was edited on the hub. Its figures may be out of date.")

@@ -118,6 +118,27 @@ def test_an_export_is_sent_with_a_card(cli, online, tmp_path, form, name):
     assert "trust_remote_code" not in (online.repos[REPO] / "README.md").read_text()
 
 
+@pytest.mark.parametrize("form", ["gguf", "llama", "convert"])
+def test_a_copy_of_a_run_keeps_its_results_and_licence(cli, train, online, tmp_path, form):
+    run, copy = train("--lora_rank", 2, "--license", "mit"), tmp_path / "copy"
+    cli(*(("convert", run, copy) if form == "convert" else ("export", run, copy, "--format", form)))
+    cli("upload", copy, REPO)
+    sent = ModelCard.load(online.repos[REPO] / "README.md")
+    assert sent.data.eval_results[0].metric_value == record_of(run)["results"]["eval_loss"]
+    assert sent.data.license == "mit"
+    assert sent.data.library_name == ("gguf" if form == "gguf" else "transformers")
+    assert ("trust_remote_code" in sent.text) == (form == "convert")
+    assert (online.repos[REPO] / "loss.png").exists()
+
+
+def test_a_gguf_file_added_to_a_models_repo_leaves_its_card(cli, train, online, tmp_path):
+    cli("upload", run := train(), REPO)
+    before = (online.repos[REPO] / "README.md").read_text()
+    cli("export", run, tmp_path / "gguf", "--format", "gguf")
+    cli("upload", tmp_path / "gguf", REPO)
+    assert (online.repos[REPO] / "README.md").read_text() == before
+
+
 def test_what_a_model_writes_stays_inside_its_fence(tiny, monkeypatch):
     monkeypatch.setattr(card, "generate_text", lambda *_, **__: "```\n# {{ repo }} <script>")
     assert "````text\n```\n# {{ repo }} <script>\n````" in card.write_card(*tiny, card.Run())
