@@ -1,8 +1,10 @@
 """The `atom-hf` command."""
 
 import argparse
+import gc
 import sys
 from collections.abc import Sequence
+from functools import cache
 
 from atom_hf.commands import measuring, preparing, publishing, writing
 from atom_hf.console import plain_errors
@@ -14,6 +16,7 @@ TRAINING = {
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    _freeze_imports()
     arguments = sys.argv[1:] if arguments is None else arguments
     with plain_errors():
         if arguments and arguments[0] in TRAINING:
@@ -23,6 +26,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         else:
             options = _parser().parse_args(arguments)
             options.run(options)
+
+
+@cache
+def _freeze_imports() -> None:
+    gc.freeze()  # they stay to the end, so no collection need go through them
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,7 +1,6 @@
 """Text in, text out: tokenising, stop strings, streaming and the sliding window."""
 
 import random
-import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from numbers import Integral
@@ -13,7 +12,7 @@ from tokenizers.decoders import DecodeStream
 
 from .decoding import Row, choose_decoder
 from .errors import AtomError
-from .prompts import check_vocabulary, leading_ids, open_sequence
+from .prompts import HALF_CHARACTER, check_vocabulary, leading_ids, open_sequence
 from .sampling import Sampling
 
 BATCH_ROWS = 64  # longer lists run in turns, which bounds the KV cache
@@ -98,7 +97,7 @@ def _start(
         raise AtomError(f'quantize must be "int8" or None, not {quantize!r}.')
     if wrong := [type(text).__name__ for text in prompts if not isinstance(text, str)]:
         raise AtomError(f"prompt must be a string, not {wrong[0]}.")
-    if any(re.search("[\ud800-\udfff]", text) for text in prompts):
+    if any(HALF_CHARACTER.search(text) for text in prompts):
         raise AtomError("prompt holds half a character, or bytes that are not UTF-8.")
     if seed is None:
         seed = int(torch.randint(2**62, ())) if sampling.temperature else 0

@@ -1,5 +1,6 @@
 """The prompt template, and how a prompt becomes token ids. Training and inference share both."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from .errors import AtomError
 INSTRUCTION = "### Instruction:\n"
 STORY = "\n### Story:\n"
 RESPONSE = "\n### Response:\n"
+HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # a Python string can hold one; UTF-8 cannot
 
 
 def story_prompt(

@@ -5,9 +5,7 @@ Launch it with `accelerate launch` or `torchrun`. It takes the flags of `atom-hf
 
 import sys
 
-from atom_hf.console import plain_errors
-from atom_hf.training.harness import train
+from atom_hf.cli import main
 
 if __name__ == "__main__":
-    with plain_errors():
-        train("pretrain", sys.argv[1:])
+    main(["pretrain", *sys.argv[1:]])

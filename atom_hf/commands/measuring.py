@@ -17,9 +17,9 @@ from atom_hf.console import table
 from atom_hf.evaluation.adherence import measure_stories
 from atom_hf.evaluation.perplexity import UNPAIRED, score_source
 from atom_hf.modeling.errors import AtomError
+from atom_hf.training.data.batches import LONGEST_DEFAULT_WINDOW
 from atom_hf.training.data.sources import EXAMPLES, count
-
-LONGEST_DEFAULT_WINDOW = 1024
+from atom_hf.training.hardware import tune_cpu
 
 
 def add_to(commands: Any) -> None:
@@ -50,6 +50,7 @@ def _perplexity(options: Namespace) -> None:
     contexts = [model.config.max_position_embeddings for model, _ in models]
     window = options.window or min(*contexts, LONGEST_DEFAULT_WINDOW)
     results = []
+    tune_cpu(None)
     for name, source in zip(options.data, data, strict=True):
         scores, *baseline = (
             score_source(*pair, source, window, options.max_windows, options.batch_size)

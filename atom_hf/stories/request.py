@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from atom_hf.modeling.errors import AtomError
-from atom_hf.modeling.prompts import story_prompt
+from atom_hf.modeling.prompts import HALF_CHARACTER, story_prompt
 from atom_hf.stories.text import FEATURES, sentence_pattern, word_pattern
 
 TRAILER = "Summary:"  # which the published Atom writes after its stories
@@ -38,7 +38,7 @@ class Request:
         for name, value in (("summary", summary), ("sentence", sentence)):
             if not isinstance(value, str | None):
                 raise AtomError(f"{name} must be text, not {value!r}.")
-            if re.search("[\ud800-\udfff]", value or ""):
+            if HALF_CHARACTER.search(value or ""):
                 raise AtomError(f"{name} holds bytes that are not UTF-8.")
         sentence = " ".join((sentence or "").split()) or None
         request = cls(

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from atom_hf.modeling.errors import AtomError
+from atom_hf.modeling.prompts import HALF_CHARACTER
 from atom_hf.training.data.readers import LINE, Schema, column_name
 from atom_hf.training.data.sources import Source
 
@@ -15,7 +16,6 @@ PASSAGE = 2**15  # characters; a longer document is tokenised in parts, which bo
 
 # Tokenizers split before a lone space, so parts cut there get the ids that the whole would.
 LAST_WORD_GAP = re.compile(r".*\S(?= \S)", re.DOTALL)
-SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Passage(NamedTuple):
@@ -29,7 +29,7 @@ class Passage(NamedTuple):
 def clean(text: str) -> str:
     """The same text however it was saved. JSON can hold half a character, which UTF-8 cannot."""
     text = text.replace("\r\n", "\n").strip()
-    return text if text.isascii() else SURROGATE.sub("\ufffd", text)
+    return text if text.isascii() else HALF_CHARACTER.sub("\ufffd", text)
 
 
 def read_passages(source: Source, counts: Counter[str]) -> Iterator[Passage]:
