@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from atom_hf.commands import measuring, preparing, publishing, writing
-from atom_hf.console import plain_errors
+from atom_hf.console import plain_errors, unknown_flag
 
 TRAINING = {
     "pretrain": "train on plain text, from scratch or from weights",
@@ -24,7 +24,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
             train(arguments[0], arguments[1:])
         else:
-            options = _parser().parse_args(arguments)
+            options, unknown = _parser().parse_known_args(arguments)
+            if unknown:
+                raise unknown_flag(unknown[0], options.flags)
             options.run(options)
 
 

@@ -1,8 +1,9 @@
 """How commands speak: results on standard output, everything else on standard error."""
 
+import difflib
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from tqdm import tqdm
@@ -23,6 +24,13 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+
+
+def unknown_flag(word: str, known: Iterable[str]) -> AtomError:
+    name = word.partition("=")[0]
+    close = difflib.get_close_matches(name, known, n=1)
+    mend = f"Did you mean {close[0]}?" if close else "See --help."
+    return AtomError(f"Unknown setting {name}. {mend}")
 
 
 @contextmanager

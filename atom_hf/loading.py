@@ -35,12 +35,13 @@ def load(source: str | Path = BUNDLED, **options: Any) -> tuple[Any, Any]:
 
     Options go to `from_pretrained`; `dtype` is float32 unless given. No code in the source is run.
     """
-    source = locate(source)
+    source = locate(source, **options)
     options.setdefault("dtype", torch.float32)
     if adapter_file := find_file(source, "adapter_config.json", **options):
         adapter = read_json(adapter_file)
-        base = locate(adapters.find_base(source, adapter), role=f"The base model of {source}, ")
         base_options = options | {"revision": adapter.get("revision"), "subfolder": ""}
+        role = f"The base model of {source}, "
+        base = locate(adapters.find_base(source, adapter), role, **base_options)
         adapters.check_base(source, base, base_options, **options)
         model, tokenizer = load(base, **base_options)
         model = adapters.attach_adapter(

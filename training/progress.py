@@ -14,9 +14,9 @@ from transformers import TrainerCallback
 
 from atom_hf.console import note
 from atom_hf.files import write_whole
+from atom_hf.hub.card import CURVE
 
 LOG = "log.jsonl"
-CURVE = "loss.png"
 SECONDS_BETWEEN_LINES = 10  # where the output is a file or a pipe, which a bar would flood
 
 

@@ -15,11 +15,12 @@ from atom_hf.console import note
 from atom_hf.files import flush_to_disk, write_whole
 from atom_hf.formats.adapters import BASE_COPY
 from atom_hf.hub import card
+from atom_hf.hub.card import CURVE
 from atom_hf.loading import MODEL_FILES
 from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.strict_loading import read_json
 from atom_hf.training.checkpoints import checkpoint_folders, is_complete
-from atom_hf.training.progress import CURVE, LOG
+from atom_hf.training.progress import LOG
 
 FORMAT = 1
 RECORD = "run.json"
@@ -37,7 +38,7 @@ class RunFolder:
         if not (self.path / RECORD).exists():
             return None
         record = read_json(self.path / RECORD)
-        if not isinstance(record, dict) or "identity" not in record:
+        if not isinstance(record, dict) or not record.keys() >= {"identity", "format"}:
             return None
         if record["format"] > FORMAT:
             raise AtomError(f"{self.path} was written by a newer atom-hf. Upgrade to open it.")
@@ -45,7 +46,7 @@ class RunFolder:
 
     def _recipe(self) -> dict[str, Any]:
         is_there = self.record() and (self.path / RECIPE).exists()
-        return dict(yaml.safe_load((self.path / RECIPE).read_bytes())) if is_there else {}
+        return dict(yaml.safe_load((self.path / RECIPE).read_bytes()) or {}) if is_there else {}
 
     def revisions(self) -> dict[str, str]:
         """The commits of this run's hub data sets, so that it resumes offline and on the same."""
@@ -128,9 +129,14 @@ class RunFolder:
 
     def describe_copy(self, folder: Path, model: Any, tokenizer: Any) -> None:
         """Gives a converted or exported copy of this run's model a card with the run's results."""
-        if (record := self.record()) and record["finished"]:
+        try:
+            record, recipe = self.record(), self._recipe()
+        except (ValueError, yaml.YAMLError) as error:
+            note(f"Writing no model card, since the run's record cannot be read: {error}")
+            return
+        if record and record["finished"] and recipe:
             gguf_files = tuple(file.name for file in folder.glob("*.gguf"))
-            run = card.Run(record, self._recipe(), is_copy=True)
+            run = card.Run(record, recipe, is_copy=True)
             write_whole(folder / card.CARD, card.write_card(model, tokenizer, run, gguf_files))
             if (self.path / CURVE).exists():
                 shutil.copyfile(self.path / CURVE, folder / CURVE)

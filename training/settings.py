@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import difflib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from typing import Any, NoReturn
 import yaml
 from transformers import HfArgumentParser, TrainingArguments
 
+from atom_hf.console import unknown_flag
 from atom_hf.modeling.errors import AtomError
 from atom_hf.training.data.sources import Source, count
 
@@ -147,10 +147,7 @@ class _Parser(HfArgumentParser):
     def read(self, arguments: Sequence[str]) -> dict[str, Any]:
         given, unknown = self.parse_known_args(arguments)
         if unknown:
-            name = unknown[0].partition("=")[0]
-            close = difflib.get_close_matches(name, self._option_string_actions, n=1)
-            mend = f"Did you mean {close[0]}?" if close else "See --help."
-            raise AtomError(f"Unknown setting {name}. {mend}")
+            raise unknown_flag(unknown[0], self._option_string_actions)
         return dict(vars(given))
 
 

@@ -125,11 +125,12 @@ class AtomTrainer(Trainer):
 @contextmanager
 def packed_forward(llama: Any, plan: Plan) -> Iterator[None]:
     """Puts the training pass where accelerate, DDP and peft all find it."""
-    llama.forward = PackedForward(llama, plan.compiled, plan.recompute)
+    forward = llama.forward = PackedForward(llama, plan.compiled, plan.recompute)
     try:
         yield
     finally:
         del llama.forward
+        forward.gradients.clear()  # accelerate keeps its own reference to the pass
 
 
 class _EpochKeeper(TrainerCallback):

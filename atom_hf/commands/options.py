@@ -20,7 +20,7 @@ def add_command(
     parser: ArgumentParser = commands.add_parser(
         name, help=summary, description=summary, allow_abbrev=False
     )
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, flags=parser._option_string_actions)
     return parser
 
 

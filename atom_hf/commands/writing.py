@@ -45,7 +45,7 @@ def _story(options: Namespace) -> None:
 def _generate(options: Namespace) -> None:
     model, tokenizer = open_model(options.model)
     pieces = stream_text(model, tokenizer, options.prompt, stop=options.stop, **sampling(options))
-    print(options.prompt, end="")
+    print(options.prompt + next(pieces, ""), end="")  # so that a notice comes before the text
     for piece in pieces:
         print(piece, end="", flush=True)
     print()

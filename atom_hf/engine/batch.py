@@ -170,7 +170,7 @@ class Batch:
         if not self._room:
             self.keep([0])
         job, segment, (length,) = self._job[0], self._segments[0], self.lengths
-        count, program = min(len(draws), self._room - 1), self.weights.draft[0]
+        count, program = min(len(draws), self._room - 1), self.weights.draft()[0]
         assert count < len(self._logits)
         job["format"] = INT8  # its keys and values are overwritten below
         for self._draws[0] in draws[:count]:

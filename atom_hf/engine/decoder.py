@@ -44,8 +44,8 @@ def _decode_alone(batch: Batch, row: Any, most: int) -> Iterator[list[int]]:
     pace, future = batch.weights.pace, copy.copy(row.draws)
     draws = [future.random() for _ in range(max(WIDTHS))]
     while row.active:
-        if (width := min(pace.width(), most - row.written)) > 1:
-            batch.weights.draft  # noqa: B018  (made once, and off the clock)
+        if (width := pace.width(most - row.written)) > 1:
+            batch.weights.draft()  # made once, and off the clock
         began = time.perf_counter()
         guesses, logits = (
             batch.forward_guessing(draws[: width - 1]) if width > 1 else ([], batch.forward())

@@ -22,16 +22,18 @@ class Pace:
         self._tokens, self._seconds = dict.fromkeys(WIDTHS, 0.0), dict.fromkeys(WIDTHS, 0.0)
         self._trials = cycle(WIDTHS)
 
-    def width(self) -> int:
+    def width(self, tokens_left: int) -> int:
         self._passes += 1
         if self._passes <= 0:
             return 1
         if self._passes >= self._next_trial:
             self._next_trial += 1 + min(self._passes // 4, LONGEST_WAIT)
-            return next(self._trials)
-        return min(WIDTHS, key=lambda width: self._seconds[width] / (self._tokens[width] or 1))
+            if (trial := next(self._trials)) <= tokens_left:
+                return trial
+        fitting = (width for width in WIDTHS if width <= tokens_left)
+        return min(fitting, key=lambda width: self._seconds[width] / (self._tokens[width] or 1))
 
     def record(self, width: int, tokens: int, seconds: float) -> None:
-        if width in WIDTHS:  # which it is not at the end of a text or a cache
+        if width in WIDTHS:  # which it is not at the end of a cache
             self._tokens[width] = MEMORY * self._tokens[width] + tokens
             self._seconds[width] = MEMORY * self._seconds[width] + seconds

@@ -1,7 +1,6 @@
 """A model's weights as panels, with the program that runs them. Repacked when any bit changes."""
 
 import weakref
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -66,6 +65,7 @@ class Weights:
         sizes = [padded(len(m), PANEL) * padded(m.shape[1], GROUP) for m in matrices]
         self._free = self._packed = aligned_zeros((int(sum(sizes) * BYTES[self.format]),), np.uint8)
         self.pace = Pace()
+        self._drafts: list[tuple[np.ndarray, np.ndarray]] = []
         self._steps: list[tuple[int, ...]] = []
         self._held: list[np.ndarray] = []
 
@@ -90,9 +90,13 @@ class Weights:
         table = np.hstack([np.cos(angles), np.sin(angles)]) * np.float32(shape.rope_scale)
         self.rotations = np.pad(table.ravel(), (0, PANEL))
 
-    @cached_property
     def draft(self) -> tuple[np.ndarray, np.ndarray]:
         """The same program on an int8 copy of these unrounded panels, and that copy."""
+        if not self._drafts:  # of two threads that both make one, each goes on with the first
+            self._drafts.append(self._make_draft())
+        return self._drafts[0]
+
+    def _make_draft(self) -> tuple[np.ndarray, np.ndarray]:
         groups = self._packed.view(np.float32 if self.format == FLOAT32 else np.uint16)
         groups, program = groups.reshape(-1, GROUP, PANEL), self.program.copy()
         rounded = aligned_zeros((len(groups), PANEL_GROUP_BYTES), np.uint8)

@@ -5,6 +5,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import HFValidationError, validate_repo_id
 from safetensors import safe_open
 from transformers import GenerationConfig
@@ -17,8 +19,8 @@ BUNDLED = "atom-mini"
 BUNDLED_FOLDER = Path(__file__).parents[1] / BUNDLED
 
 
-def locate(source: str | Path, role: str = "") -> str:
-    """A local path or a well-formed repo id."""
+def locate(source: str | Path, role: str = "", **options: Any) -> str:
+    """A local path or a well-formed repo id. With the hub out of reach, a repo's cached copy."""
     if (path := Path(source).expanduser()).exists():
         return str(path)
     if source == BUNDLED:
@@ -29,12 +31,38 @@ def locate(source: str | Path, role: str = "") -> str:
         raise AtomError(f"{role}{source} does not exist, and is not a hub repo id.") from None
     if "/" in str(source) and path.parent.is_dir():  # "runs/bsae" is a mistyped folder
         raise AtomError(f"{role}{source} does not exist in the folder {path.parent}.")
+    if options.get("local_files_only") or constants.HF_HUB_OFFLINE:
+        return str(source)
+    # Asked once here, because the client would retry for half a minute on each file.
+    try:
+        get_hf_file_metadata(hf_hub_url(str(source), "config.json"), token=options.get("token"))
+    except HfHubHTTPError:
+        pass  # the hub answered
+    except Exception as error:  # the transport's errors have no base that the client exports
+        return _cached_copy(str(source), role, error, options)
     return str(source)
+
+
+def _cached_copy(repo: str, role: str, error: Exception, options: dict[str, Any]) -> str:
+    folder = Path(options.get("subfolder") or "")
+    for name in ("config.json", "adapter_config.json", "tokenizer.json"):
+        place = (folder / name).as_posix(), options.get("cache_dir"), options.get("revision")
+        if isinstance(file := try_to_load_from_cache(repo, *place), str):
+            return str(Path(file).parents[len(folder.parts)])
+    raise AtomError(
+        f"{role}{repo} is not a local path and has not been downloaded, and the hub is out of "
+        f"reach ({error}). Check the name and the connection."
+    ) from error
 
 
 def read_config(source: str | Path, **options: Any) -> dict[str, Any]:
     if not (file := find_file(source, "config.json", **options)):
-        raise AtomError(f"{source} has no config.json, so it is not a model.")
+        if Path(source).exists():
+            raise AtomError(f"{source} has no config.json, so it is not a model.")
+        raise AtomError(
+            f"{source} is not a local path, and the hub gave no config.json for it. Check the "
+            "name and, for a private or gated model, run `hf auth login`."
+        )
     if not isinstance(config := read_json(file), dict):
         raise AtomError(f"{source}: config.json does not hold an object.")
     return config

@@ -22,7 +22,7 @@ SPELLINGS = {
 
 def load_tokenizer(source: str | Path, **options: Any) -> Any:
     """The tokenizer of a model folder or repo, or a `tokenizer.json` file on its own."""
-    source = locate(source)
+    source = locate(source, **options)
     if Path(source).is_file():
         return _bare_tokenizer(Path(source))
     if not (file := find_file(source, "tokenizer.json", **options)):

@@ -11,14 +11,14 @@ from transformers.dynamic_module_utils import get_relative_import_files
 from atom_hf.formats.adapters import BASE_COPY, BASE_RECORD, find_base
 from atom_hf.formats.configs import BUNDLED, BUNDLED_FOLDER, is_standard, read_config
 from atom_hf.formats.writing import read_gguf
-from atom_hf.hub.card import CARD, PLACEHOLDER, Run, stamped, unedited_text, write_card
+from atom_hf.hub.card import CARD, CURVE, PLACEHOLDER, Run, stamped, unedited_text, write_card
 from atom_hf.loading import MODEL_FILES, load
 from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.generation import generate_text
 from atom_hf.modeling.strict_loading import read_json, weight_files
 
 ADAPTER = "adapter_config.json"
-EXTRAS = (CARD, "LICENSE", "loss.png", BASE_RECORD, "*.gguf", "Modelfile", "*.Modelfile")
+EXTRAS = (CARD, "LICENSE", CURVE, BASE_RECORD, "*.gguf", "Modelfile", "*.Modelfile")
 
 
 def gather(

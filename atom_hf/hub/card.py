@@ -14,6 +14,7 @@ from atom_hf.modeling.generation import generate_text
 from atom_hf.modeling.prompts import STORY, chat_template, story_prompt
 
 CARD = "README.md"
+CURVE = "loss.png"
 PLACEHOLDER = "OWNER/NAME"  # until an upload knows the repo id
 STAMP = re.compile(r"(.*)<!-- Written by atom-hf, until it is edited: (\w+) -->\s*", re.DOTALL)
 SHOWN_SETTINGS = (
@@ -88,10 +89,12 @@ def write_card(model: Any, tokenizer: Any, run: Run, gguf_files: tuple[str, ...]
     judged = [item for item in reports if item["role"] != "train"] or reports
     scores = [
         EvalResult("text-generation", name_of(item), name_of(item), "loss", results["eval_loss"])
-        for item in judged[: "eval_loss" in results]
+        for item in judged[: "eval_loss" in results and not gguf_files]  # which may be quantised
     ]
     metadata = ModelCardData(
         base_model=base,
+        # Or the hub might list a GGUF file as the base model, quantised.
+        base_model_relation="finetune" if base and gguf_files else None,
         datasets=sorted({name_of(i) for i in reports if i["role"] == "train"} - {"local-files"})
         or None,
         license=recipe.get("license", "unknown"),

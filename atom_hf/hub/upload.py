@@ -13,7 +13,7 @@ from tqdm import tqdm
 from atom_hf.console import note
 from atom_hf.formats.configs import locate
 from atom_hf.hub.bundle import ADAPTER, gather
-from atom_hf.hub.card import CARD, is_replaceable
+from atom_hf.hub.card import CARD, CURVE, is_replaceable
 from atom_hf.modeling.errors import AtomError
 
 # Left in a repository by one kind of model, each would be loaded in place of another kind.
@@ -33,7 +33,7 @@ def upload(
             validate_repo_id(name if "/" in name else "")
         except HFValidationError:
             raise AtomError(f"{name} is not a repo id. Write it as OWNER/NAME.") from None
-    if not (source := Path(locate(model))).exists():
+    if not (source := Path(locate(model, local_files_only=True))).exists():
         raise AtomError(f"{model} does not exist. Give a model's folder.")
     if base_model and Path(base_model).exists():
         raise AtomError(
@@ -94,6 +94,8 @@ def _send(files: list[Path], repo_id: str, public: bool, has_card: bool) -> str:
         elif not is_replaceable(Path(api.hf_hub_download(repo_id, CARD))):
             note("Keeping the card that was edited on the hub. Its figures may be out of date.")
             del sent[CARD]
+    if CARD not in sent and CURVE in there:  # it belongs to the card that stays
+        sent.pop(CURVE, None)
     operations = [CommitOperationAdd(name, file) for name, file in sent.items()]
     api.create_commit(repo_id, operations, commit_message="Upload with atom-hf")
     if existing.private:

@@ -124,7 +124,7 @@ def test_a_copy_of_a_run_keeps_its_results_and_licence(cli, train, online, tmp_p
     cli(*(("convert", run, copy) if form == "convert" else ("export", run, copy, "--format", form)))
     cli("upload", copy, REPO)
     sent = ModelCard.load(online.repos[REPO] / "README.md")
-    assert sent.data.eval_results[0].metric_value == record_of(run)["results"]["eval_loss"]
+    assert f"{record_of(run)['results']['eval_loss']:.4f}" in sent.text
     assert sent.data.license == "mit"
     assert sent.data.library_name == ("gguf" if form == "gguf" else "transformers")
     assert ("trust_remote_code" in sent.text) == (form == "convert")
@@ -133,10 +133,20 @@ def test_a_copy_of_a_run_keeps_its_results_and_licence(cli, train, online, tmp_p
 
 def test_a_gguf_file_added_to_a_models_repo_leaves_its_card(cli, train, online, tmp_path):
     cli("upload", run := train(), REPO)
-    before = (online.repos[REPO] / "README.md").read_text()
+    files = [online.repos[REPO] / name for name in ("README.md", "loss.png")]
+    before = [file.read_bytes() for file in files]
+    train("--overwrite", "--seed", 1)
     cli("export", run, tmp_path / "gguf", "--format", "gguf")
     cli("upload", tmp_path / "gguf", REPO)
-    assert (online.repos[REPO] / "README.md").read_text() == before
+    assert [file.read_bytes() for file in files] == before
+
+
+@pytest.mark.parametrize(("name", "text"), [("run.json", "{"), ("recipe.yaml", "")])
+def test_a_damaged_record_costs_an_export_only_its_card(cli, train, tmp_path, name, text):
+    ((run := train()) / name).write_text(text)
+    cli("export", run, tmp_path / "out", "--format", "llama")
+    assert not (tmp_path / "out" / "README.md").exists()
+    assert atom_hf.load(tmp_path / "out")[0].config.model_type == "llama"
 
 
 def test_what_a_model_writes_stays_inside_its_fence(tiny, monkeypatch):

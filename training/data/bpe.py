@@ -16,6 +16,7 @@ from atom_hf.training.data.sources import Source
 from atom_hf.training.data.store import cached
 
 DOCUMENTS = 100_000  # more hardly changes a small vocabulary
+LARGEST_VOCABULARY = 1_000_000  # the trainer reserves room for every token before it starts
 
 
 def train_tokenizer(
@@ -30,6 +31,8 @@ def train_tokenizer(
         raise AtomError(
             f"--vocab_size must be at least {256 + len(special)}: each byte is a token."
         )
+    if vocab_size > LARGEST_VOCABULARY:
+        raise AtomError(f"--vocab_size can be at most {LARGEST_VOCABULARY:,}, not {vocab_size:,}.")
     if not set(special) & set(SPELLINGS["eos_token"]):
         raise AtomError(f"--special_tokens needs one of {', '.join(SPELLINGS['eos_token'])}.")
     share = max(1, (documents or DOCUMENTS) // len(sources))

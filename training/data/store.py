@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import cached_property
-from itertools import chain
+from functools import cached_property, partial
+from itertools import chain, compress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,10 +21,11 @@ from tqdm import tqdm
 from atom_hf.console import note
 from atom_hf.files import digest, digest_files, new_folder
 from atom_hf.modeling import prompts
+from atom_hf.modeling.generation import LONGEST_TOKEN
 from atom_hf.stories import text
 from atom_hf.training.data.documents import read_passages
 from atom_hf.training.data.encoding import Encoder, Labelled
-from atom_hf.training.data.examples import conversation_template, read_examples
+from atom_hf.training.data.examples import Example, conversation_template, read_examples
 from atom_hf.training.data.sources import Source
 
 BATCH_CHARACTERS = 2**20
@@ -119,9 +120,7 @@ def labelled_records(
     pairs: Iterator[tuple[Any, Labelled]]
     if example_limit:
         items = read_examples(source, tokenizer, dropped)
-        pairs = _encoded(
-            items, lambda item: sum(len(s.text) for s in item.segments), encoder.examples
-        )
+        pairs = _encoded(items, _characters, partial(_encode_examples, encoder, example_limit))
     else:
         items = read_passages(source, dropped)
         pairs = _encoded(items, lambda item: len(item.text), encoder.passages)
@@ -138,6 +137,17 @@ def labelled_records(
         if counts["read"] == source.records or counts["tokens"] >= (source.tokens or np.inf):
             break
     counts += dropped
+
+
+def _characters(example: Example) -> int:
+    return sum(len(segment.text) for segment in example.segments)
+
+
+def _encode_examples(encoder: Encoder, limit: int, examples: list[Example]) -> list[Labelled]:
+    """One that cannot fit is not tokenised, which would take a hundred bytes a character."""
+    may_fit = [_characters(example) <= limit * LONGEST_TOKEN for example in examples]
+    encoded = iter(encoder.examples(list(compress(examples, may_fit))))
+    return [next(encoded) if fits else Labelled([0] * (limit + 1)) for fits in may_fit]
 
 
 def _encoded(

@@ -84,13 +84,13 @@ def _through_head(
 
 
 def _score(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Each token's loss, and its gradient with respect to the logits, which it overwrites.
+    """Each token's loss, and its gradient with respect to the logits, which it may overwrite.
 
     Torch's softmax works in fp32 a row at a time. On a CPU it is several times faster than the
     code that `torch.compile` makes of it.
     """
     values = logits.float() if logits.dtype == torch.float16 else logits  # which would underflow
-    torch.softmax(values, -1, out=values)
+    values = torch.softmax(values, -1, out=values if values.is_cpu else None)
     # Indexed, because on a CPU `scatter_` copies all of a bf16 tensor twice.
     chosen = torch.arange(len(targets), device=targets.device), targets
     # A token's loss saturates at 87 nats, where fp32 ends. Its gradient stays right.

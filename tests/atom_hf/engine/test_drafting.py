@@ -47,7 +47,7 @@ def test_every_width_gives_the_same_logits_and_torchs_text(request, monkeypatch,
         model = copy.deepcopy(model).bfloat16().float()
     results = []
     for width in WIDTHS:
-        monkeypatch.setattr(Pace, "width", lambda self, width=width: width)
+        monkeypatch.setattr(Pace, "width", lambda self, left, width=width: min(width, left))
         results.append(written(model, tokenizer, "The dog", **settings))
     for text, logits in results[1:]:
         assert text == results[0][0]
@@ -66,7 +66,7 @@ def test_a_rows_logits_do_not_depend_on_its_batch(mini, rows):
 def test_most_guesses_are_right(mini, monkeypatch, rounded):
     model = copy.deepcopy(mini[0]).bfloat16().float() if rounded else mini[0]
     passes, forward = [], Batch.forward
-    monkeypatch.setattr(Pace, "width", lambda self: 4)
+    monkeypatch.setattr(Pace, "width", lambda self, left: 4)
     monkeypatch.setattr(Batch, "forward", lambda self: passes.append(1) or forward(self))
     model.generate_text(mini[1], "Tom saw", seed=0, min_new_tokens=200, max_new_tokens=200)
     assert 50 <= len(passes) < 70
@@ -75,10 +75,11 @@ def test_most_guesses_are_right(mini, monkeypatch, rounded):
 @pytest.mark.parametrize("best", WIDTHS)
 def test_the_fastest_width_is_found_and_followed_when_it_changes(best):
     pace = Pace()
-    assert {pace.width() for _ in range(WARM_TOKENS)} == {1}
+    assert {pace.width(99) for _ in range(WARM_TOKENS)} == {1}
     for fastest in (4, best):
         chosen = []
         for _ in range(3000):
-            chosen.append(width := pace.width())
+            chosen.append(width := pace.width(99))
             pace.record(width, width, width * (1 if width == fastest else 1.5))
         assert chosen[-1000:].count(fastest) > 980
+    assert {pace.width(3) for _ in range(300)} == {1}
