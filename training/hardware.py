@@ -15,7 +15,7 @@ import torch
 from atom_hf.modeling.errors import AtomError
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
-MADV_HUGEPAGE, HEAP_STRETCH = 14, 2**31 - 2**24
+MADV_HUGEPAGE = 14
 
 
 def device_type(given: dict[str, Any]) -> str:
@@ -82,13 +82,14 @@ def tune_cpu(threads: int | None) -> None:
     # faults to get it back.
     if libc := _glibc():
         libc.mallopt(M_MMAP_MAX, 0)
-        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+        libc.mallopt(M_TRIM_THRESHOLD, -1)
         # Large pages make the heap's next stretch cheaper to touch, and to read. It costs no
         # memory until it is used.
         libc.valloc.restype = ctypes.c_void_p
-        stretch = ctypes.c_void_p(libc.valloc(HEAP_STRETCH))
-        libc.madvise(stretch, HEAP_STRETCH, MADV_HUGEPAGE)
-        libc.free(stretch)
+        size = ctypes.c_size_t(min(psutil.virtual_memory().total // 4, 2**32))
+        if stretch := ctypes.c_void_p(libc.valloc(size)):
+            libc.madvise(stretch, size, MADV_HUGEPAGE)
+            libc.free(stretch)
 
 
 def release_memory() -> None:

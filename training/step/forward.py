@@ -48,11 +48,12 @@ class PackedForward:
         if lean and torch.is_grad_enabled():
             self._place_gradients()
         hidden = self.hidden_states(input_ids[0], position_ids[0], wanted)
-        total = summed_loss(hidden, head, targets[wanted], lean)
+        count = len(wanted) if num_items_in_batch is None else num_items_in_batch
+        total = summed_loss(hidden, head, targets[wanted], 1 / max(1, int(count)) if lean else 0)
         if stressed is not None and (chosen := stressed[0, 1:][wanted]).any():
             extra = (word_weight - 1) * summed_loss(hidden[chosen], head, targets[wanted][chosen])
             total = total + (extra - extra.detach())  # in the gradient, and not in the logged loss
-        return {"loss": total / (len(wanted) if num_items_in_batch is None else num_items_in_batch)}
+        return {"loss": total / count}
 
     def hidden_states(self, ids: Tensor, positions: Tensor, wanted: Tensor) -> Tensor:
         """What the head sees at the wanted tokens: [wanted, width]."""

@@ -1,5 +1,6 @@
 """The head and its cross-entropy in one pass, a chunk of tokens at a time."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,17 +9,19 @@ from torch import Tensor
 SLICE = 2048  # rows of the head; on a CPU, adding across dtypes makes a temporary copy
 
 
-def summed_loss(hidden: Tensor, head: Tensor, targets: Tensor, lean: bool = False) -> Tensor:
+def summed_loss(hidden: Tensor, head: Tensor, targets: Tensor, scale: float = 0) -> Tensor:
     """The summed cross-entropy of `hidden @ head.T`, which is never held whole.
 
-    `lean` computes the logits twice, and so needs no second copy of a gradient that the head has.
+    Given the `scale` that the backward pass is likely to bring, it adds to a gradient that the head
+    already has at once, and needs no second one. The backward pass must then follow.
     """
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.dtype
     if not torch.is_grad_enabled():
         return _through_head(hidden, head.to(dtype), targets)
-    function = _LeanHeadLoss if lean and head.grad is not None else _HeadLoss
-    return function.apply(hidden, head, targets, dtype)
+    if scale and head.grad is not None:
+        return _LeanHeadLoss.apply(hidden, head, targets, dtype, scale)
+    return _HeadLoss.apply(hidden, head, targets, dtype)
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -39,22 +42,24 @@ class _HeadLoss(torch.autograd.Function):
 
 
 class _LeanHeadLoss(torch.autograd.Function):
-    """Waits for the backward pass and its scale, and then adds straight to `head.grad`."""
+    """Adds straight to `head.grad`. If the scale turns out otherwise, backward adds the rest."""
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, dtype: torch.dtype
+        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, dtype: torch.dtype, scale: float
     ) -> Tensor:
-        ctx.weight = head.to(dtype)
-        ctx.save_for_backward(hidden, head, targets)
-        return _through_head(hidden, ctx.weight, targets)
+        hidden_grad = torch.empty_like(hidden)
+        ctx.save_for_backward(hidden, head, targets, hidden_grad)
+        ctx.dtype, ctx.scale = dtype, scale
+        return _through_head(hidden, head.to(dtype), targets, hidden_grad, head.grad, scale)
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        (hidden, head, targets), weight, ctx.weight = ctx.saved_tensors, ctx.weight, None
-        hidden_grad = torch.empty_like(hidden)
-        _through_head(hidden, weight, targets, hidden_grad, head.grad, scale.item())
-        return hidden_grad.mul_(scale), None, None, None
+        hidden, head, targets, hidden_grad = ctx.saved_tensors
+        if not math.isclose(scale.item(), ctx.scale, rel_tol=1e-6):  # as under DDP, or in fp16
+            rest = scale.item() - ctx.scale
+            _through_head(hidden, head.to(ctx.dtype), targets, None, head.grad, rest)
+        return hidden_grad * scale, None, None, None, None
 
 
 def _through_head(

@@ -84,12 +84,12 @@ def test_recomputing_changes_no_gradient_from_step_to_step(recompute, tied):
     forward, rows = PackedForward(model, recompute=recompute), sequences([140, 9, 30])
     expected = loss_and_gradient(model, model, padded(rows))[1]
     trained = sum(row["trained"].sum() for row in rows)
-    for _ in range(2):
+    for scale in (1, 4):
         model.zero_grad()
         for part in (rows[:1], rows[1:]):
-            forward(**collate(part), num_items_in_batch=trained)["loss"].backward()
+            (scale * forward(**collate(part), num_items_in_batch=trained)["loss"]).backward()
         found = torch.cat([weight.grad.flatten() for weight in model.parameters()])
-        torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
+        torch.testing.assert_close(found / scale, expected, atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
