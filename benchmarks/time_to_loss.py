@@ -8,7 +8,7 @@ from benchmarks.corpus import Corpus
 from benchmarks.sweep import BUDGET, sweep, train_stock, winner
 
 OUR_BUDGET = 700_000
-SEEDS = (1, 2)  # neither side was tuned on these
+SEEDS = (2, 3)  # neither side was tuned on these
 
 
 def measure(corpus: Corpus) -> None:

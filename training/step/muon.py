@@ -17,11 +17,18 @@ class Muon(torch.optim.AdamW):
 
     Unlike `torch.optim.Muon`, it works on all matrices of one shape at once, in the run's own
     precision: bf16 without the hardware for it would take longer than the rest of the step.
+    A matrix in `blocks` is taken that many rows at a time, as if each were a matrix of its own.
     """
 
-    def __init__(self, groups: list[dict[str, Any]], dtype: torch.dtype, **adamw: Any) -> None:
+    def __init__(
+        self,
+        groups: list[dict[str, Any]],
+        dtype: torch.dtype,
+        blocks: dict[Tensor, int] | None = None,
+        **adamw: Any,
+    ) -> None:
         super().__init__(groups, **adamw)
-        self.dtype = dtype
+        self.dtype, self.blocks = dtype, blocks or {}
         # A fused AdamW would have the loss scaler leave unscaling and skipping to the step.
         self._step_supports_amp_scaling = False
 
@@ -37,13 +44,13 @@ class Muon(torch.optim.AdamW):
             if group.get("muon"):
                 alike = defaultdict(list)
                 for matrix in group["params"]:
-                    alike[matrix.shape].append(matrix)
-                for matrices in alike.values():
-                    self._update(matrices, group)
+                    alike[matrix.shape, self.blocks.get(matrix, len(matrix))].append(matrix)
+                for (_, rows), matrices in alike.items():
+                    self._update(matrices, rows, group)
 
-    def _update(self, matrices: list[Tensor], group: dict[str, Any]) -> None:
-        rows, columns = matrices[0].shape
-        directions = matrices[0].new_empty(len(matrices), rows, columns, dtype=self.dtype)
+    def _update(self, matrices: list[Tensor], rows: int, group: dict[str, Any]) -> None:
+        columns = matrices[0].shape[1]
+        directions = matrices[0].new_empty(len(matrices), *matrices[0].shape, dtype=self.dtype)
         for matrix, direction in zip(matrices, directions, strict=True):
             state, gradient = self.state[matrix], matrix.grad
             assert gradient is not None
@@ -54,7 +61,8 @@ class Muon(torch.optim.AdamW):
             direction.copy_(gradient.lerp_(state["momentum"], group["momentum"]))
         # This factor gives every output the same update size, whatever the matrix's shape.
         rate = group["lr"] * max(1, rows / columns) ** 0.5
-        for matrix, update in zip(matrices, orthogonalise(directions), strict=True):
+        updates = orthogonalise(directions.view(-1, rows, columns)).view_as(directions)
+        for matrix, update in zip(matrices, updates, strict=True):
             if group["weight_decay"]:
                 matrix.mul_(1 - group["lr"] * group["weight_decay"])
             matrix.add_(update, alpha=-rate)
