@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import TrainingArguments
 
 from atom_hf.training.data.corpus import Data
@@ -16,7 +17,7 @@ from atom_hf.training.plan import Plan
 from atom_hf.training.run_folder import FORMAT
 from atom_hf.training.settings import Settings
 
-PACKAGES = ("atom-hf", "torch", "transformers", "accelerate", "tokenizers", "datasets", "peft")
+PACKAGES = ("atom-hf", "transformers", "accelerate", "tokenizers", "datasets", "peft")
 # The settings that change the weights. Any other may differ when a run is resumed.
 DECISIVE = (
     "task",
@@ -101,7 +102,8 @@ def new_record(
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         **facts,
         "versions": {"python": platform.python_version()}
-        | {name: version(name) for name in PACKAGES},
+        | {name: version(name) for name in PACKAGES}
+        | {"torch": str(torch.__version__)},  # which also names its CUDA build
         "data": data.reports,
         "identity": identity,
     }

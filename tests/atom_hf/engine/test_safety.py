@@ -127,7 +127,7 @@ def test_nothing_is_kept_from_call_to_call_or_after_the_model(tiny):
     tracemalloc.start()
     for calls in (WARM_TOKENS, 1000):  # the first lot also makes the int8 copy
         for _ in itertools.repeat(None, calls):
-            model.generate_text(tiny[1], "A", max_new_tokens=2)
+            model.generate_text(tiny[1], "A", max_new_tokens=4)
         sys._clear_type_cache()  # which holds on to a few thousand attribute names
         gc.collect()
         held.append(tracemalloc.get_traced_memory()[0])
