@@ -1,6 +1,8 @@
 """`convert` and `export`. Each result is read back and checked, and appears whole or not at all."""
 
 from collections.abc import Callable
+from contextlib import redirect_stderr
+from io import StringIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -146,4 +148,5 @@ def read_gguf(file: Path) -> Any:
     """Through transformers' own reader, which shares no code with our writer."""
     with TemporaryDirectory() as alone:  # or it would take an adapter beside the file for its own
         Path(alone, file.name).symlink_to(file.resolve())
-        return LlamaForCausalLM.from_pretrained(alone, gguf_file=file.name, dtype=torch.float32)
+        with redirect_stderr(StringIO()):  # its progress bar heeds no setting
+            return LlamaForCausalLM.from_pretrained(alone, gguf_file=file.name, dtype=torch.float32)
