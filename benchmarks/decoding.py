@@ -134,7 +134,7 @@ def under_stress(corpus: Corpus) -> list[list[object]]:
         [k, f"{a:,.0f} tokens/s, {a / b:.2f}x"] for k, (a, b) in cases.items()
     ]
     resident = []
-    for calls in (200, 1000):
+    for calls in (50, 1000):
         for _ in range(calls):
             atom_hf.generate_text(pair[0], pair[1], PROMPT, max_new_tokens=4, quantize="int8")
         resident.append(psutil.Process().memory_info().rss)

@@ -10,8 +10,7 @@ from functools import partial
 from typing import Any
 
 from atom_hf.engine.batch import Batch
-from atom_hf.engine.drafting import WIDTHS
-from atom_hf.engine.layout import INT8
+from atom_hf.engine.drafting import WIDTHS, Pace
 from atom_hf.engine.support import read_llama
 from atom_hf.engine.weights import Weights, weights_of
 
@@ -27,8 +26,8 @@ def _decode(
 ) -> Iterator[list[int]]:
     batch = Batch(weights, [row.window for row in rows], sampling, vocabulary)
     while rows:
-        if len(rows) == 1 and weights.format != INT8:
-            yield from _decode_alone(batch, rows[0], sampling.max_new_tokens)
+        if len(rows) == 1 and weights.pace:
+            yield from _decode_alone(batch, weights.pace, rows[0], sampling.max_new_tokens)
             return
         logits = batch.forward()
         for index, row in enumerate(rows):
@@ -40,8 +39,8 @@ def _decode(
             batch.keep(kept)
 
 
-def _decode_alone(batch: Batch, row: Any, most: int) -> Iterator[list[int]]:
-    pace, future = batch.weights.pace, copy.copy(row.draws)
+def _decode_alone(batch: Batch, pace: Pace, row: Any, most: int) -> Iterator[list[int]]:
+    future = copy.copy(row.draws)
     draws = [future.random() for _ in range(max(WIDTHS))]
     while row.active:
         if (width := pace.width(most - row.written)) > 1:

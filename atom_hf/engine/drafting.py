@@ -7,6 +7,9 @@ logits after each guess. Tokens are chosen from those logits alone, up to the fi
 
 from itertools import cycle
 
+# Bytes of fp32 weights. Fewer are read mostly from a cache, which the copy would only crowd. With
+# bf16 weights, a guess costs too large a share of a real token.
+LEAST_BYTES = 2**26
 WIDTHS = (1, 4, 8)  # tokens in a pass: the last one chosen, and the guesses
 # Tokens that a model writes unaided before its copy is made, which by then repays the making.
 WARM_TOKENS = 256

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from atom_hf.engine import layout
-from atom_hf.engine.drafting import Pace
+from atom_hf.engine import drafting, layout
 from atom_hf.engine.layout import (
     BFLOAT16,
     FLOAT32,
@@ -64,7 +63,8 @@ class Weights:
         # One allocation, in the order of use: large pages cover it, and prefetching runs on.
         sizes = [padded(len(m), PANEL) * padded(m.shape[1], GROUP) for m in matrices]
         self._free = self._packed = aligned_zeros((int(sum(sizes) * BYTES[self.format]),), np.uint8)
-        self.pace = Pace()
+        may_gain = self.format == FLOAT32 and self._packed.nbytes >= drafting.LEAST_BYTES
+        self.pace = drafting.Pace() if may_gain else None
         self._drafts: list[tuple[np.ndarray, np.ndarray]] = []
         self._steps: list[tuple[int, ...]] = []
         self._held: list[np.ndarray] = []
@@ -91,20 +91,18 @@ class Weights:
         self.rotations = np.pad(table.ravel(), (0, PANEL))
 
     def draft(self) -> tuple[np.ndarray, np.ndarray]:
-        """The same program on an int8 copy of these unrounded panels, and that copy."""
+        """The same program on an int8 copy of these fp32 panels, and that copy."""
         if not self._drafts:  # of two threads that both make one, each goes on with the first
             self._drafts.append(self._make_draft())
         return self._drafts[0]
 
     def _make_draft(self) -> tuple[np.ndarray, np.ndarray]:
-        groups = self._packed.view(np.float32 if self.format == FLOAT32 else np.uint16)
-        groups, program = groups.reshape(-1, GROUP, PANEL), self.program.copy()
+        assert self.format == FLOAT32
+        groups = self._packed.view(np.float32).reshape(-1, GROUP, PANEL)
+        program = self.program.copy()
         rounded = aligned_zeros((len(groups), PANEL_GROUP_BYTES), np.uint8)
         for start in range(0, len(groups), 128):  # few enough to stay in cache
-            some = groups[start : start + 128]
-            if self.format == BFLOAT16:
-                some = (some.astype(np.uint32) << 16).view(np.float32)
-            rounded[start : start + 128] = _quantise(some)
+            rounded[start : start + 128] = _quantise(groups[start : start + 128])
         for step in program:
             if step["panels"]:
                 earlier = (step["weights"] - address(groups)) // groups.strides[0]

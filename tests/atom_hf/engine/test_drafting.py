@@ -10,6 +10,18 @@ from atom_hf.engine.drafting import WARM_TOKENS, WIDTHS, Pace
 from tests.support import through_torch
 
 
+@pytest.fixture(autouse=True)
+def at_any_size(monkeypatch):
+    monkeypatch.setattr("atom_hf.engine.drafting.LEAST_BYTES", 0)
+
+
+def in_fp32(model):
+    """A copy that has not been packed yet, and whose weights are not all bf16 values."""
+    model = copy.deepcopy(model)
+    model.lm_head.weight.data *= 1.001
+    return model
+
+
 def written(model, tokenizer, prompts, steer=None, **settings):
     """The texts, and all the logits that the first one was chosen from."""
     seen = []
@@ -30,7 +42,7 @@ def contrary(window, logits):
         logits[logits.argmax()] = -np.inf
 
 
-@pytest.mark.parametrize("name", ["tiny", "mini"])  # fp32 past the context; bf16 past the cache
+@pytest.mark.parametrize("name", ["tiny", "mini"])  # past the context, and past the first cache
 @pytest.mark.parametrize(
     "settings",
     [
@@ -43,9 +55,7 @@ def contrary(window, logits):
 )
 def test_every_width_gives_the_same_logits_and_torchs_text(request, monkeypatch, name, settings):
     model, tokenizer = request.getfixturevalue(name)
-    if name == "mini":
-        model = copy.deepcopy(model).bfloat16().float()
-    results = []
+    model, results = in_fp32(model), []
     for width in WIDTHS:
         monkeypatch.setattr(Pace, "width", lambda self, left, width=width: min(width, left))
         results.append(written(model, tokenizer, "The dog", **settings))
@@ -58,13 +68,13 @@ def test_every_width_gives_the_same_logits_and_torchs_text(request, monkeypatch,
 
 @pytest.mark.parametrize("rows", [2, 5, 13])
 def test_a_rows_logits_do_not_depend_on_its_batch(mini, rows):
-    alone = written(*mini, "Tom saw", max_new_tokens=40)[1]
-    assert np.array_equal(written(*mini, ["Tom saw"] * rows, max_new_tokens=40)[1], alone)
+    pair = in_fp32(mini[0]), mini[1]
+    alone = written(*pair, "Tom saw", max_new_tokens=40)[1]
+    assert np.array_equal(written(*pair, ["Tom saw"] * rows, max_new_tokens=40)[1], alone)
 
 
-@pytest.mark.parametrize("rounded", [False, True])
-def test_most_guesses_are_right(mini, monkeypatch, rounded):
-    model = copy.deepcopy(mini[0]).bfloat16().float() if rounded else mini[0]
+def test_most_guesses_are_right(mini, monkeypatch):
+    model = in_fp32(mini[0])
     passes, forward = [], Batch.forward
     monkeypatch.setattr(Pace, "width", lambda self, left: 4)
     monkeypatch.setattr(Batch, "forward", lambda self: passes.append(1) or forward(self))

@@ -16,7 +16,6 @@ import torch
 
 import atom_hf
 from atom_hf import AtomError
-from atom_hf.engine.drafting import WARM_TOKENS
 from atom_hf.engine.support import read_llama
 from tests.support import python, through_torch
 
@@ -125,9 +124,9 @@ def test_a_forked_data_loader_can_generate(tiny):
 def test_nothing_is_kept_from_call_to_call_or_after_the_model(tiny):
     model, held = copy.deepcopy(tiny[0]), []
     tracemalloc.start()
-    for calls in (WARM_TOKENS, 1000):  # the first lot also makes the int8 copy
+    for calls in (50, 1000):
         for _ in itertools.repeat(None, calls):
-            model.generate_text(tiny[1], "A", max_new_tokens=4)
+            model.generate_text(tiny[1], "A", max_new_tokens=2)
         sys._clear_type_cache()  # which holds on to a few thousand attribute names
         gc.collect()
         held.append(tracemalloc.get_traced_memory()[0])
