@@ -10,7 +10,7 @@ import numpy as np
 
 from atom_hf.engine.layers import SEGMENT_BYTES, VECTOR, copy, row_of
 from atom_hf.engine.layout import ATTEND, FLOAT32, MIXED, PANEL, QKV, QUERIES
-from atom_hf.engine.machine import floats, halves, kernel, segment_at
+from atom_hf.engine.machine import floats, halves, kernel, segment_at, words
 from atom_hf.engine.tiles import multiply
 from atom_hf.engine.vectors import (
     exp,
@@ -18,9 +18,10 @@ from atom_hf.engine.vectors import (
     larger,
     largest,
     load,
+    nearest_bfloat16,
     splat,
     store,
-    store_bfloat16,
+    store_pairs,
     total,
 )
 
@@ -72,21 +73,22 @@ def _remember(
     width, position = job.head_width, segment.start + offset
     key = row_of(job, QKV, segment.row + offset) + 4 * (job.heads + head) * width
     _rotate(job, key, position, scratch, 1.0)
-    column = position // PANEL * PANEL * width + position % PANEL
+    panel, column = position // PANEL * PANEL * width, position % PANEL
     for at in range(0, width, PANEL):
         value = first(load(key + 4 * (job.key_heads * width + at)), width - at, 0.0)
         place = at * segment.capacity + position * PANEL
         if job.cache_format == FLOAT32:
             store(values + 4 * place, value)
         else:
-            store_bfloat16(values + 2 * place, value)
-            store_bfloat16(scratch + 2 * at, load(scratch + 4 * at))
+            store_pairs(values + 2 * place, nearest_bfloat16(value))
+            store(scratch + 4 * at, nearest_bfloat16(load(scratch + 4 * at)))
     if job.cache_format == FLOAT32:
         for index in range(width):
-            floats(keys)[column + index * PANEL] = floats(scratch)[index]
+            floats(keys)[panel + index * PANEL + column] = floats(scratch)[index]
     else:
+        column = 2 * column % PANEL + 2 * column // PANEL
         for index in range(width):
-            halves(keys)[column + index * PANEL] = halves(scratch)[index]
+            halves(keys)[panel + index * PANEL + column] = words(scratch)[index] >> 16
 
 
 @kernel

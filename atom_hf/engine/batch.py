@@ -1,5 +1,6 @@
 """Sequences being decoded together: their caches, and the checks that guard the kernels."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -86,7 +87,7 @@ class Batch:
         pitch = padded(widest, GROUP) + 3 * PANEL // 2  # an odd number of cache lines
         logit_pitch = padded(shape.vocabulary, PANEL)
         needs = (
-            rows * PANEL,
+            (rows + pitch // 2) * PANEL,
             QUERIES * (shape.head_width + shape.context + 4 * PANEL),
             3 * (logit_pitch + BUCKETS),
         )
@@ -94,7 +95,6 @@ class Batch:
         self._scratch = aligned_zeros((TEAM.cores, padded(max(needs), PANEL)), np.float32)
         self._logits = aligned_zeros((max(len(self.caches), *WIDTHS), logit_pitch), np.float32)
         settings = vars(shape) | vars(sampling) | {
-            "format": weights.format,
             "cache_format": BFLOAT16 if weights.format == INT8 else FLOAT32,
             "rotations": address(weights.rotations),
             "buffers": address(self._buffers),
@@ -109,6 +109,7 @@ class Batch:
         }  # fmt: skip
         self._job = np.array([tuple(settings.get(name, 0) for name in JOB.names or ())], JOB)
         self._job_address, self._program = address(self._job), address(weights.program)
+        self._lookahead = self._job["lookahead"]
 
     def _use(self, segments: list[tuple[Any, ...]]) -> None:
         self._segments = np.array(segments, SEGMENT)
@@ -159,7 +160,11 @@ class Batch:
         """[sequences, vocabulary] logits for the next token, which may be changed in place."""
         if not self._room:
             self.keep(range(len(self.caches)))
+        lookahead, began = self.weights.lookahead, time.perf_counter()
+        self._lookahead[0] = distance = lookahead.distance
         TEAM.run(self._job_address, self._program, len(self.weights.program) - 1)
+        if lookahead.on_trial and self._job["row_count"] == 1:
+            lookahead.record(distance, time.perf_counter() - began)
         return self._view
 
     def forward_guessing(self, draws: list[float]) -> tuple[list[int], np.ndarray]:
@@ -172,10 +177,9 @@ class Batch:
         job, segment, (length,) = self._job[0], self._segments[0], self.lengths
         count, program = min(len(draws), self._room - 1), self.weights.draft()[0]
         assert count < len(self._logits)
-        job["format"] = INT8  # its keys and values are overwritten below
-        for self._draws[0] in draws[:count]:
+        for self._draws[0] in draws[:count]:  # their keys and values are overwritten below
             TEAM.run(self._job_address, address(program), len(program))
-        job["format"], segment["start"] = self.weights.format, length - 1
+        segment["start"] = length - 1
         job["row_count"] = segment["count"] = count + 1
         self.forward()
         job["row_count"] = segment["count"] = 1

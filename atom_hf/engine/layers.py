@@ -8,7 +8,6 @@ import numpy as np
 from atom_hf.engine.layout import (
     ADD,
     DIGEST_WORDS,
-    FLOAT32,
     GATE,
     GROUP,
     HIDDEN,
@@ -16,12 +15,12 @@ from atom_hf.engine.layout import (
     INT8,
     LOGITS,
     PANEL,
-    PANEL_GROUP_BYTES,
     ROW_GROUP_BYTES,
     SEGMENT,
+    TRIMMED,
 )
 from atom_hf.engine.machine import floats, kernel, segment_at, words
-from atom_hf.engine.tiles import multiply
+from atom_hf.engine.tiles import multiply, multiply_trimmed
 from atom_hf.engine.vectors import (
     exp,
     first,
@@ -36,7 +35,6 @@ from atom_hf.engine.vectors import (
 
 VECTOR = 4 * PANEL  # bytes
 SEGMENT_BYTES = SEGMENT.itemsize
-LOOKAHEAD = 4096  # bytes; the CPU's own prefetcher does not run far enough ahead
 
 
 @kernel
@@ -78,7 +76,7 @@ def prepare(job: Any, step: Any, begin: int, end: int) -> None:
             values = first(load(source + 4 * at), width - at, 0.0) * factor
             if gains:
                 values = values * load(gains + 4 * at)
-            if job.format == INT8:
+            if step.format == INT8:
                 _quantise(values, target + at // GROUP * ROW_GROUP_BYTES)
             else:
                 store(target + 4 * at, values)
@@ -95,20 +93,22 @@ def _quantise(values: Any, group: int) -> None:
 @kernel
 def project(job: Any, step: Any, begin: int, end: int, scratch: int) -> None:
     """Units are panels or, in a gated step, pairs of a gate panel and an up panel."""
-    form, depth, rows, pitch = job.format, step.depth, job.row_count, 4 * job.pitch
-    size = depth * PANEL * (4 if form == FLOAT32 else 2)
-    size = depth // GROUP * PANEL_GROUP_BYTES if form == INT8 else size
+    form, depth, size = step.format, step.depth, step.panel_bytes
+    rows, pitch = job.row_count, 4 * job.pitch
     inputs, target, target_pitch = row_of(job, INPUTS, 0), row_of(job, step.target, 0), pitch
     if step.target == LOGITS:
         target, target_pitch = job.logits, 4 * job.logit_pitch
     # One row waits on memory throughout. Several have the time to fetch the next panel whole.
-    gated, ahead = step.kind == GATE, LOOKAHEAD if rows == 1 else size
+    gated, add, ahead = step.kind == GATE, step.kind == ADD, job.lookahead if rows == 1 else size
     for unit in range(begin, end):
         output = target + unit * VECTOR
         for part in range(1 + gated):
-            panel = step.weights + (unit * (1 + gated) + part) * size
+            panel = step.weights + (unit * (1 + gated) + part) * size, ahead, depth
             y = (scratch, VECTOR) if part else (output, target_pitch)
-            multiply(form, (panel, ahead, depth), rows, (inputs, pitch), y, step.kind == ADD)
+            if form == TRIMMED:
+                multiply_trimmed(panel, rows, (inputs, pitch), y, add, scratch + rows * VECTOR)
+            else:
+                multiply(form, panel, rows, (inputs, pitch), y, add)
         for row in range(rows if gated else 0):
             gate, up = load(output + row * pitch), load(scratch + row * VECTOR)
             store(output + row * pitch, gate * up / (splat(1.0) + exp(splat(0.0) - gate)))

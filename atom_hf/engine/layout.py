@@ -2,9 +2,10 @@
 
 import numpy as np
 
-# A matrix is stored as panels of PANEL outputs. A float panel is [depth, PANEL].
+# A matrix is stored as panels of PANEL outputs. A float panel is [depth, PANEL]. In bf16, output n
+# shares a word with output n + PANEL / 2, so that one shift or one mask widens each half.
 PANEL = 32
-FLOAT32, BFLOAT16, INT8 = range(3)
+FLOAT32, BFLOAT16, INT8, TRIMMED = range(4)  # the last is described in `trimming`
 # In int8, GROUP inputs share a scale. A panel's group is [GROUP / 4, PANEL, 4] bytes, each a weight
 # plus 128, and then PANEL bf16 scales. A row's group is GROUP signed bytes, an fp32 scale, and the
 # int32 that cancels the weights' offset.
@@ -26,19 +27,25 @@ def _record(integers: str, floats: str = "") -> np.dtype:
 
 
 # Arrays (weights, tokens, keys, buffers and so on) are given by their addresses.
-STEP = _record("kind weights source target depth panels layer digest")
+STEP = _record("kind format weights source target depth panels panel_bytes layer digest")
 # `count` tokens of one sequence, from position `start`, in the buffers' rows from `row`.
 SEGMENT = _record("tokens keys values capacity start count row chosen", "draw")
 JOB = _record(
-    "format cache_format heads key_heads head_width rotations "
+    "cache_format heads key_heads head_width rotations "
     "buffers buffer_bytes pitch logits logit_pitch scratch scratch_bytes "
-    "segments segment_count row_count vocabulary top_k",
+    "segments segment_count row_count lookahead vocabulary top_k",
     "epsilon attention_scale temperature top_p repetition_penalty",
 )
 
 
 def padded(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
+
+
+def paired(halves: np.ndarray) -> np.ndarray:
+    """[panels, PANEL, depth] bf16 bits as [panels, depth, PANEL / 2] words."""
+    low, high = np.split(halves.astype(np.uint32, copy=False), 2, 1)
+    return (low | high << 16).transpose(0, 2, 1)
 
 
 def address(array: np.ndarray) -> int:

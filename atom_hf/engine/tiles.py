@@ -19,19 +19,34 @@ from atom_hf.engine.layout import (
     PANEL,
     PANEL_GROUP_BYTES,
     ROW_GROUP_BYTES,
+    TRIMMED,
 )
-from atom_hf.engine.machine import F32, I8, I16, I32, I64, call, kernel, primitive, read, write
-from atom_hf.engine.vectors import FLOATS, FUSED, HALVES, broadcast, widen
+from atom_hf.engine.machine import (
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    call,
+    kernel,
+    primitive,
+    read,
+    write,
+)
+from atom_hf.engine.trimming import BLOCK, BLOCK_BYTES, add_listed, expand, restored
+from atom_hf.engine.vectors import FLOATS, FUSED, PAIRS, broadcast, joined, widen
 
 FEATURES = set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
 LANES = 16 if "+avx512f" in FEATURES else 8 if "+avx2" in FEATURES else 4
 HAS_VNNI = ("+avx512vnni" if LANES == 16 else "+avxvnni") in FEATURES
 ROWS = 8 if LANES == 16 else 2  # as many as the registers hold
 
-# An address; how many bytes ahead of it lies what to fetch meanwhile; and an even depth.
+# An address; how many bytes ahead of it lies what to fetch meanwhile, or 0; and an even depth.
 Panel = tuple[int, int, int]
 Rows = tuple[int, int]  # an address, and the bytes from one row to the next
 
+# The inputs and the bytes of what each float format holds together.
+BLOCKS = {FLOAT32: (2, 8 * PANEL), BFLOAT16: (2, 4 * PANEL), TRIMMED: (BLOCK, BLOCK_BYTES)}
 REGISTER = ir.VectorType(I32, LANES)
 SHORTS, PRODUCTS = ir.VectorType(I16, 2 * LANES), ir.VectorType(I32, 2 * LANES)
 
@@ -56,18 +71,12 @@ def _dot_bytes(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
     return sums
 
 
-def _joined(builder: Any, parts: list[Any]) -> Any:
-    while len(parts) > 1:
-        mask = ir.VectorType(I32, lanes := 2 * parts[0].type.count)(list(range(lanes)))
-        parts = [builder.shuffle_vector(*parts[n : n + 2], mask) for n in range(0, len(parts), 2)]
-    return parts[0]
-
-
 def _prefetch(builder: Any, address: Any, ahead: Any, size: int) -> None:
-    address = builder.add(address, ahead)
-    for offset in range(0, size, 64):
-        pointer = builder.inttoptr(builder.add(address, I64(offset)), I8.as_pointer())
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+    with builder.if_then(builder.icmp_signed("!=", ahead, I64(0))):
+        for offset in range(0, size, 64):
+            place = builder.add(builder.add(address, ahead), I64(offset))
+            pointer = builder.inttoptr(place, I8.as_pointer())
+            call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
 
 
 def _advanced(builder: Any, address: Any, index: Any, size: int) -> Any:
@@ -79,27 +88,41 @@ def _accumulate(builder: Any, slot: Any, a: Any, b: Any) -> None:
     builder.store(builder.fadd(builder.load(slot), product, flags=FUSED), slot)
 
 
+def _unpacked(builder: Any, form: int, block: Any, half: int) -> list[Any]:
+    """The weights of a block's even or odd inputs."""
+    if form == FLOAT32:
+        return [read(builder, FLOATS, block, half * 4 * PANEL)]
+    if form == BFLOAT16:
+        return [widen(builder, read(builder, PAIRS, block, half * 2 * PANEL))]
+    return restored(builder, block)[half::2]
+
+
 def _float_sums(
     builder: Any, form: int, panel: Any, ahead: Any, inputs: list[Any], depth: Any
 ) -> list[Any]:
     # Even and odd inputs are summed apart, so that a lone row's additions need not wait for each
     # other. A full tile does the same in two sweeps, so no row's bits depend on its neighbours.
-    size = PANEL * (4 if form == FLOAT32 else 2)
+    count, size = BLOCKS[form]
     slots = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(2)] for _ in inputs]
-    pairs = builder.udiv(depth, I64(2))
+    blocks = builder.udiv(depth, I64(count))
     for halves in [(0,), (1,)] if len(inputs) == ROWS else [(0, 1)]:
         # Memory is fastest in order, whatever order the sweeps read it in.
-        fetched, stride = _advanced(builder, panel, pairs, halves[0] * size), len(halves) * size
-        with cgutils.for_range(builder, pairs) as loop:
+        fetched = _advanced(builder, panel, blocks, halves[0] * size // 2)
+        stride = len(halves) * size // 2
+        with cgutils.for_range(builder, blocks) as loop:
             _prefetch(builder, _advanced(builder, fetched, loop.index, stride), ahead, stride)
-            here = _advanced(builder, panel, loop.index, 2 * size)
+            here = _advanced(builder, panel, loop.index, size)
+            rows = [_advanced(builder, start, loop.index, 4 * count) for start in inputs]
             for half in halves:
-                weights = read(builder, FLOATS if form == FLOAT32 else HALVES, here, half * size)
-                weights = weights if form == FLOAT32 else widen(builder, weights)
-                for sums, start in zip(slots, inputs, strict=True):
-                    value = read(builder, F32, _advanced(builder, start, loop.index, 8), 4 * half)
-                    _accumulate(builder, sums[half], weights, broadcast(builder, value))
-    return [builder.fadd(*map(builder.load, sums)) for sums in slots]
+                for pair, weights in enumerate(_unpacked(builder, form, here, half)):
+                    for sums, row in zip(slots, rows, strict=True):
+                        value = read(builder, F32, row, 8 * pair + 4 * half)
+                        _accumulate(builder, sums[half], weights, broadcast(builder, value))
+    sums = [builder.fadd(*map(builder.load, sums)) for sums in slots]
+    if form == TRIMMED:
+        scales = read(builder, FLOATS, _advanced(builder, panel, blocks, size))
+        return [builder.fmul(row, scales) for row in sums]
+    return sums
 
 
 def _int8_sums(
@@ -124,9 +147,9 @@ def _int8_sums(
                 for part, weight in zip(parts, weights, strict=True):
                     builder.store(_dot_bytes(builder, builder.load(part), weight, four), part)
         _prefetch(builder, builder.add(here, I64(GROUP * PANEL)), ahead, 2 * PANEL)
-        scales = widen(builder, read(builder, HALVES, here, GROUP * PANEL))
+        scales = widen(builder, read(builder, PAIRS, here, GROUP * PANEL))
         for slot, row, parts in zip(slots, rows, sums, strict=True):
-            whole = _joined(builder, [builder.load(part) for part in parts])
+            whole = joined(builder, [builder.load(part) for part in parts])
             scale = builder.fmul(scales, broadcast(builder, read(builder, F32, row, GROUP)))
             _accumulate(builder, slot, builder.sitofp(whole, FLOATS), scale)
     return [builder.load(slot) for slot in slots]
@@ -168,6 +191,7 @@ def _multiplier(form: int) -> Callable[..., None]:
 
 
 _float32, _bfloat16, _int8 = map(_multiplier, (FLOAT32, BFLOAT16, INT8))
+_trimmed_row = _tile(TRIMMED, 1)
 
 
 @kernel
@@ -179,3 +203,16 @@ def multiply(form: int, panel: Panel, rows: int, x: Rows, y: Rows, add: bool) ->
         _bfloat16(panel, rows, x, y, add)
     else:
         _float32(panel, rows, x, y, add)
+
+
+@kernel
+def multiply_trimmed(panel: Panel, rows: int, x: Rows, y: Rows, add: bool, room: int) -> None:
+    """As `multiply`. Several rows share one bf16 copy in `room`, and get a lone row's very bits."""
+    weights, ahead, depth = panel
+    if rows == 1:
+        _trimmed_row(weights, ahead, depth, x[0], x[1], y[0], y[1], add)
+    else:
+        expand(weights, depth, room)
+        _bfloat16((room, weights + ahead - room, depth), rows, x, y, add)
+    for row in range(rows):
+        add_listed(weights, depth, x[0] + row * x[1], y[0] + row * y[1])

@@ -9,9 +9,11 @@ from numba import types
 from numba.extending import models, overload, register_model
 
 from atom_hf.engine.layout import PANEL
-from atom_hf.engine.machine import F32, I8, I16, I32, call, primitive, read, write
+from atom_hf.engine.machine import F32, I8, I32, call, primitive, read, write
 
-FLOATS, WORDS, HALVES, BYTES = (ir.VectorType(kind, PANEL) for kind in (F32, I32, I16, I8))
+FLOATS, WORDS, BYTES = (ir.VectorType(kind, PANEL) for kind in (F32, I32, I8))
+PAIRS = ir.VectorType(I32, PANEL // 2)  # of bf16
+HIGH = -(2**16)
 FUSED = ("contract",)
 
 
@@ -34,8 +36,22 @@ def broadcast(builder: Any, value: Any, lanes: int = PANEL) -> Any:
     return builder.shuffle_vector(one, one, ir.VectorType(I32, lanes)(None))
 
 
-def widen(builder: Any, bfloats: Any) -> Any:
-    return builder.bitcast(builder.shl(builder.zext(bfloats, WORDS), WORDS(16)), FLOATS)
+def joined(builder: Any, parts: list[Any]) -> Any:
+    while len(parts) > 1:
+        mask = ir.VectorType(I32, lanes := 2 * parts[0].type.count)(list(range(lanes)))
+        parts = [builder.shuffle_vector(*parts[n : n + 2], mask) for n in range(0, len(parts), 2)]
+    return parts[0]
+
+
+def _halved(builder: Any, vector: Any) -> list[Any]:
+    lanes = vector.type.count // 2
+    masks = [ir.VectorType(I32, lanes)(list(range(n, n + lanes))) for n in (0, lanes)]
+    return [builder.shuffle_vector(vector, vector, mask) for mask in masks]
+
+
+def widen(builder: Any, pairs: Any) -> Any:
+    halves = [builder.shl(pairs, PAIRS(16)), builder.and_(pairs, PAIRS(HIGH))]
+    return builder.bitcast(joined(builder, halves), FLOATS)
 
 
 def _larger(builder: Any, a: Any, b: Any) -> Any:
@@ -83,10 +99,8 @@ def total(builder: Any, vector: Any) -> Any:
 
 @primitive(Float, Vector)
 def largest(builder: Any, vector: Any) -> Any:
-    lanes = PANEL
-    while lanes := lanes // 2:
-        masks = [ir.VectorType(I32, lanes)(list(range(n, n + lanes))) for n in (0, lanes)]
-        vector = _larger(builder, *(builder.shuffle_vector(vector, vector, mask) for mask in masks))
+    while vector.type.count > 1:
+        vector = _larger(builder, *_halved(builder, vector))
     return builder.extract_element(vector, I32(0))
 
 
@@ -130,7 +144,13 @@ def store_int8(builder: Any, address: Any, vector: Any) -> Any:
     return whole
 
 
-@primitive(types.void, Integer, Vector)
-def store_bfloat16(builder: Any, address: Any, vector: Any) -> None:
+@primitive(Vector, Vector)
+def nearest_bfloat16(builder: Any, vector: Any) -> Any:
     bits = builder.add(builder.bitcast(vector, WORDS), WORDS(0x8000))
-    write(builder, builder.trunc(builder.lshr(bits, WORDS(16)), HALVES), address)
+    return builder.bitcast(builder.and_(bits, WORDS(HIGH)), FLOATS)
+
+
+@primitive(types.void, Integer, Vector)
+def store_pairs(builder: Any, address: Any, bfloats: Any) -> None:
+    low, high = _halved(builder, builder.bitcast(bfloats, WORDS))
+    write(builder, builder.or_(builder.lshr(low, PAIRS(16)), high), address)

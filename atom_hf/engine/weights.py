@@ -21,15 +21,18 @@ from atom_hf.engine.layout import (
     PANEL_GROUP_BYTES,
     QKV,
     STEP,
+    TRIMMED,
     address,
     aligned_zeros,
     padded,
 )
+from atom_hf.engine.lookahead import Lookahead
+from atom_hf.engine.packing import pack, panel_bytes, quantise, room_for
 from atom_hf.engine.support import Llama
 from atom_hf.engine.team import TEAM
 from atom_hf.modeling.errors import AtomError
 
-BYTES = {FLOAT32: 4, BFLOAT16: 2, INT8: 1 + 2 / GROUP}  # a weight
+TRIMMED_FROM = 2**24  # weights; fewer are read mostly from a cache, faster than they unpack
 _PACKED: "weakref.WeakKeyDictionary[Any, dict[bool, Weights]]" = weakref.WeakKeyDictionary()
 
 
@@ -59,12 +62,13 @@ class Weights:
             raise AtomError("The model's weights are damaged: some are not finite.")
         matrices = [tensor for layer in llama.layers for tensor in layer if tensor.ndim == 2]
         matrices.append(llama.head)
-        self.format = INT8 if quantised else BFLOAT16 if all(map(_is_bf16, matrices)) else FLOAT32
+        self.format = INT8 if quantised else _exact_format(matrices)
         # One allocation, in the order of use: large pages cover it, and prefetching runs on.
-        sizes = [padded(len(m), PANEL) * padded(m.shape[1], GROUP) for m in matrices]
-        self._free = self._packed = aligned_zeros((int(sum(sizes) * BYTES[self.format]),), np.uint8)
+        size = sum(room_for(self.format, *matrix.shape) for matrix in matrices)
+        self._free = self._packed = aligned_zeros((size,), np.uint8)
         may_gain = self.format == FLOAT32 and self._packed.nbytes >= drafting.LEAST_BYTES
         self.pace = drafting.Pace() if may_gain else None
+        self.lookahead = Lookahead()
         self._drafts: list[tuple[np.ndarray, np.ndarray]] = []
         self._steps: list[tuple[int, ...]] = []
         self._held: list[np.ndarray] = []
@@ -102,11 +106,13 @@ class Weights:
         program = self.program.copy()
         rounded = aligned_zeros((len(groups), PANEL_GROUP_BYTES), np.uint8)
         for start in range(0, len(groups), 128):  # few enough to stay in cache
-            rounded[start : start + 128] = _quantise(groups[start : start + 128])
+            rounded[start : start + 128] = quantise(groups[start : start + 128])
+        program["format"] = INT8
         for step in program:
             if step["panels"]:
                 earlier = (step["weights"] - address(groups)) // groups.strides[0]
                 step["weights"] = address(rounded) + earlier * PANEL_GROUP_BYTES
+                step["panel_bytes"] = panel_bytes(INT8, step["depth"])
         return program, rounded
 
     def _step(self, kind: int, weights: np.ndarray | None = None, **fields: int) -> None:
@@ -122,45 +128,26 @@ class Weights:
         """Two matrices take turns, panel by panel."""
         width = matrices[0].shape[1]
         gains = None if gains is None else np.pad(gains, (0, GROUP))
-        self._step(layout.PREPARE, gains, source=source, depth=width)
+        self._step(layout.PREPARE, gains, format=self.format, source=source, depth=width)
         count, depth = padded(len(matrices[0]), PANEL) // PANEL, padded(width, GROUP)
-        start = self._free
-        for row in range(0, count * PANEL, 8 * PANEL):  # few enough to stay in cache
-            blocks = [_panels(matrix[row : row + 8 * PANEL], depth) for matrix in matrices]
-            data = _encode(np.stack(blocks, 1).reshape(-1, PANEL, depth), self.format)
-            self._free[: data.size], self._free = data, self._free[data.size :]
-        self._step(kind, start, target=target, depth=depth, panels=count)
+        form = pack(matrices, self.format, self._free)
+        size = panel_bytes(form, depth)
+        where = {"target": target, "depth": depth, "panels": count, "panel_bytes": size}
+        self._step(kind, self._free, format=form, **where)
+        self._free = self._free[len(matrices) * count * size :]
 
 
 def _array(tensor: Tensor) -> np.ndarray:
     return tensor.detach().to(torch.float32).numpy()
 
 
+def _exact_format(matrices: list[Tensor]) -> int:
+    if not all(map(_is_bf16, matrices)):
+        return FLOAT32
+    return TRIMMED if sum(matrix.numel() for matrix in matrices) >= TRIMMED_FROM else BFLOAT16
+
+
 def _is_bf16(tensor: Tensor) -> bool:
     return tensor.dtype == torch.bfloat16 or not np.bitwise_or.reduce(
         _array(tensor).view(np.uint32), None
     ) & np.uint32(0xFFFF)
-
-
-def _panels(matrix: np.ndarray, depth: int) -> np.ndarray:
-    """[panels, PANEL, depth], filled out with zeros."""
-    missing = -len(matrix) % PANEL, depth - matrix.shape[1]
-    matrix = np.pad(matrix, [(0, count) for count in missing]) if any(missing) else matrix
-    return matrix.reshape(-1, PANEL, depth)
-
-
-def _encode(panels: np.ndarray, form: int) -> np.ndarray:
-    if form == BFLOAT16:
-        panels = (panels.view(np.uint32) >> 16).astype(np.uint16)
-    groups = panels.transpose(0, 2, 1).reshape(-1, GROUP, PANEL)
-    return (_quantise(groups) if form == INT8 else groups).ravel().view(np.uint8)
-
-
-def _quantise(groups: np.ndarray) -> np.ndarray:
-    """[groups, GROUP, PANEL] floats as [groups, PANEL_GROUP_BYTES] bytes."""
-    exact = np.maximum(np.abs(groups).max(1, keepdims=True) / np.float32(127), np.float32(1e-20))
-    bits = (exact.view(np.uint32) + 0xFFFF) >> 16  # rounded up to bf16, so that nothing clips
-    levels = (groups / (bits << 16).view(np.float32) + np.float32(128.5)).astype(np.int32)
-    quads = sum(levels[:, byte::4] << 8 * byte for byte in range(4))
-    parts = (np.ascontiguousarray(part) for part in (quads, bits.astype(np.uint16)))
-    return np.hstack([part.reshape(len(groups), -1).view(np.uint8) for part in parts])

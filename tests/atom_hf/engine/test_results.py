@@ -1,5 +1,6 @@
 """The engine against torch: logits, text, perplexity and sampled frequencies."""
 
+import copy
 import json
 import platform
 
@@ -12,34 +13,10 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from atom_hf import AtomError
-from atom_hf.engine.layout import BFLOAT16, FLOAT32
+from atom_hf.engine.layout import BFLOAT16, FLOAT32, TRIMMED
 from benchmarks.accuracy import agreement, batch_of, engine_perplexity
+from tests.atom_hf.engine.support import random_llama, trimming, worst_error
 from tests.support import ROOT, python, through_torch
-
-
-def random_llama(heads=6, key_heads=2, head_width=12, width=72, mlp=100, **more):
-    torch.manual_seed(0)
-    config = hf.LlamaConfig(
-        hidden_size=width, intermediate_size=mlp, num_hidden_layers=2, num_attention_heads=heads,
-        num_key_value_heads=key_heads, head_dim=head_width, vocab_size=301, initializer_range=0.1,
-        max_position_embeddings=300, **more,
-    )  # fmt: skip
-    model = hf.LlamaForCausalLM(config).eval().requires_grad_(False)
-    for weight in model.parameters():
-        if weight.ndim == 1:
-            weight.uniform_(0.5, 1.5)
-    return model
-
-
-def worst_error(model, lengths, quantised=False, steps=3):
-    prompts = [torch.randint(model.config.vocab_size, (n,)).tolist() for n in lengths]
-    batch, worst = batch_of(model, prompts, quantised, max_new_tokens=1), 0
-    for _ in range(steps):
-        expected = torch.cat([model(torch.tensor([ids])).logits[:, -1] for ids in prompts])
-        worst = max(worst, np.abs(batch.forward() - expected.numpy()).max() / expected.std().item())
-        for ids, token in zip(prompts, batch.sample([0.5] * len(prompts)), strict=True):
-            ids.append(token)
-    return worst
 
 
 @settings(max_examples=25)
@@ -56,6 +33,8 @@ def test_any_shape_gives_torchs_logits(key_heads, group, half, width, mlp, tied,
     heads = key_heads * group
     model = random_llama(heads, key_heads, 2 * half, width * heads, mlp, tie_word_embeddings=tied)
     assert worst_error(model, lengths) < 1e-4
+    with trimming():
+        assert worst_error(model.bfloat16().float(), lengths) < 1e-4
 
 
 def test_every_format_with_long_prompts_and_growing_caches():
@@ -66,6 +45,12 @@ def test_every_format_with_long_prompts_and_growing_caches():
     assert batch_of(model, [[1]]).weights.format == FLOAT32
     assert worst_error(model.bfloat16().float(), lengths) < 1e-4
     assert batch_of(model, [[1]]).weights.format == BFLOAT16
+    twin = copy.deepcopy(model)
+    with trimming():
+        assert max(worst_error(twin, lengths), worst_error(twin, [40])) < 1e-4
+    assert TRIMMED in [
+        step["format"] for step in batch_of(twin, [[1]]).weights.program if step["panels"]
+    ]
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 instruction sets")

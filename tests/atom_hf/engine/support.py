@@ -1,0 +1,37 @@
+from unittest.mock import patch
+
+import numpy as np
+import torch
+import transformers as hf
+
+from benchmarks.accuracy import batch_of
+
+
+def trimming():
+    """Has even a small model's bf16 weights held in 12 bits."""
+    return patch("atom_hf.engine.weights.TRIMMED_FROM", 0)
+
+
+def random_llama(heads=6, key_heads=2, head_width=12, width=72, mlp=100, **more):
+    torch.manual_seed(0)
+    config = hf.LlamaConfig(
+        hidden_size=width, intermediate_size=mlp, num_hidden_layers=2, num_attention_heads=heads,
+        num_key_value_heads=key_heads, head_dim=head_width, vocab_size=301, initializer_range=0.1,
+        max_position_embeddings=300, **more,
+    )  # fmt: skip
+    model = hf.LlamaForCausalLM(config).eval().requires_grad_(False)
+    for weight in model.parameters():
+        if weight.ndim == 1:
+            weight.uniform_(0.5, 1.5)
+    return model
+
+
+def worst_error(model, lengths, quantised=False, steps=3):
+    prompts = [torch.randint(model.config.vocab_size, (n,)).tolist() for n in lengths]
+    batch, worst = batch_of(model, prompts, quantised, max_new_tokens=1), 0
+    for _ in range(steps):
+        expected = torch.cat([model(torch.tensor([ids])).logits[:, -1] for ids in prompts])
+        worst = max(worst, np.abs(batch.forward() - expected.numpy()).max() / expected.std().item())
+        for ids, token in zip(prompts, batch.sample([0.5] * len(prompts)), strict=True):
+            ids.append(token)
+    return worst
