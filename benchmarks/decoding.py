@@ -1,13 +1,14 @@
 """Tokens per second through `generate_text`, with sampling, beside llama.cpp and transformers."""
 
-import json
 import os
 import platform
-import subprocess
 import sys
 import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen, check_output
 from typing import Any
 
 import numpy as np
@@ -17,31 +18,34 @@ import torch
 import atom_hf
 from atom_hf.engine.drafting import WARM_TOKENS
 from atom_hf.engine.layout import aligned_zeros
+from atom_hf.engine.lookahead import PASSES
 from atom_hf.formats.gguf_file import write_gguf
 from benchmarks.contestants import SMOLLM2, random_model, table
 from benchmarks.corpus import Corpus
-from benchmarks.timing import typical
+from benchmarks.timing import TURN_SECONDS, in_turns, typical
 
 SAMPLING: dict[str, Any] = {"temperature": 0.8, "top_k": 40, "top_p": 0.95}
-PROMPT, BATCH = "Once upon a time", 32
+PROMPT, PROMPT_TOKENS, BATCH, ROUNDS = "Once upon a time", 4, 32, 9
 # Tokens to write, and the length of the long prompt.
 LENGTHS = {"horizon": (124, 120), "atom": (252, 500), "untuned": (200, 300), "smollm2": (64, 500)}
 BYTES = {"q8_0": 1 + 2 / 32, "bf16": 2, "f32": 4}
 
 
-def rate(pair: Any, prompt: Any, tokens: int, counted: int | None = None, **more: Any) -> float:
+def ours(
+    pair: Any, prompt: Any, tokens: int, counted: int | None = None, **more: Any
+) -> Callable[[], float]:
     def once() -> float:
         length: dict[str, Any] = {"max_new_tokens": tokens, "min_new_tokens": tokens}
         began = time.perf_counter()
         atom_hf.generate_text(pair[0], pair[1], prompt, **SAMPLING | length | more)
         return (counted or tokens) / (time.perf_counter() - began)
 
-    # This packs the weights and, if they are unrounded, lets the engine find its pace.
-    warm = 1 if more.get("quantize") else 2 * WARM_TOKENS
+    # This packs the weights, and lets the engine find its pace.
+    warm = PASSES if more.get("quantize") else 2 * WARM_TOKENS
     atom_hf.generate_text(
         pair[0], pair[1], PROMPT, min_new_tokens=warm, max_new_tokens=warm, **more
     )
-    return typical(once)
+    return partial(typical, once, TURN_SECONDS)
 
 
 def stock_rate(pair: Any, tokens: int) -> float:
@@ -51,13 +55,30 @@ def stock_rate(pair: Any, tokens: int) -> float:
     return tokens / (time.perf_counter() - began)
 
 
-def peer_rates(corpus: Corpus, pair: Any, name: str, form: str, *cases: str) -> dict[str, float]:
-    file = corpus.work / "decoding.gguf"
+@contextmanager
+def llama_cpp(corpus: Corpus, pair: Any, form: str) -> Iterator[Callable[..., float]]:
+    file = corpus.work / f"decoding-{form}.gguf"
     write_gguf(pair[0], pair[1], file, form)
-    tokens, prompt = LENGTHS[name]
-    words = (file, torch.get_num_threads(), prompt, tokens, *cases)
-    command = [sys.executable, "-m", "benchmarks.peers.llama_cpp_decode", *map(str, words)]
-    return dict(json.loads(subprocess.run(command, capture_output=True, check=True).stdout))
+    words = ("-m", "benchmarks.peers.llama_cpp_decode", str(file), str(torch.get_num_threads()))
+    with Popen(
+        [sys.executable, *words], stdin=PIPE, stdout=PIPE, stderr=DEVNULL, text=True
+    ) as peer:
+
+        def rate(*case: int) -> float:
+            assert peer.stdin and peer.stdout
+            print(*case, file=peer.stdin, flush=True)
+            return float(peer.stdout.readline())
+
+        yield rate
+    file.unlink()
+
+
+def settings_of(peers: dict[str, Any], *case: int) -> dict[str, Callable[[], float]]:
+    return {
+        f"llama.cpp {form}{', flash' * flash}": partial(rate, *case, flash)
+        for form, rate in peers.items()
+        for flash in (0, 1)
+    }
 
 
 def reads_per_second(size: float) -> float:
@@ -69,67 +90,64 @@ def reads_per_second(size: float) -> float:
         memory.sum()
         return 1 / (time.perf_counter() - began)
 
-    return typical(once, 0.2)
+    return typical(once, TURN_SECONDS)
 
 
-def compare(corpus: Corpus, name: str) -> list[list[object]]:
+def compare(corpus: Corpus, name: str, processes: ExitStack) -> Iterator[list[object]]:
     pair = atom_hf.load(SMOLLM2) if name == "smollm2" else random_model(corpus, name)
     (tokens, prompt), size = LENGTHS[name], pair[0].num_parameters()
-    rows: list[list[object]] = []
 
-    def add(case: str, ours: float, peer: str, theirs: float, width: float = 0) -> None:
-        bound = f"{ours / reads_per_second(size * width):.0%}" if width else ""
-        rows.append(
-            [name, case, f"{ours:,.0f}", peer, f"{theirs:,.0f}", f"{ours / theirs:.2f}x", bound]
-        )
+    def race(case: str, own: Any, others: dict[str, Any], rounds: int, width: float = 0) -> Any:
+        bound = {"bound": partial(reads_per_second, size * width)} if width else {}
+        rates = in_turns({"ours": own} | others | bound, rounds)
+        rate, best = rates["ours"], max(others, key=rates.__getitem__)
+        figures = f"{rate:,.0f}", best, f"{rates[best]:,.0f}", f"{rate / rates[best]:.2f}x"
+        return [name, case, *figures, f"{rate / rates['bound']:.0%}" if width else ""]
 
-    cases = ("stream", "prefill") if name == "smollm2" else ("stream", "prefill", "batch")
     peers = {}
     # SmolLM2's weights are bf16 already. The others are rounded to it once fp32 has been timed.
     for form in ("bf16", "q8_0") if name == "smollm2" else ("f32", "bf16", "q8_0"):
         if form == "bf16":
             pair[0].bfloat16().float()
         quantize = "int8" if form == "q8_0" else None
-        peers[form] = peer_rates(corpus, pair, name, form, *cases)
-        ours = rate(pair, PROMPT, tokens, quantize=quantize)
-        case = f"{quantize or form}, one stream"
-        add(case, ours, f"llama.cpp {form}", peers[form]["stream"], BYTES[form])
+        peers[form] = processes.enter_context(llama_cpp(corpus, pair, form))
+        case, own = f"{quantize or form}, one stream", ours(pair, PROMPT, tokens, quantize=quantize)
+        others = settings_of({form: peers[form]}, 1, PROMPT_TOKENS, tokens)
+        yield race(case, own, others, ROUNDS, BYTES[form])
         if len(peers) == 1:
-            add(case, ours, "transformers", stock_rate(pair, tokens))
-    if "batch" in cases:
-        peers |= {
-            form: peer_rates(corpus, pair, name, form, *cases[1:]) for form in ("f16", "q4_0")
-        }
-    int8 = partial(rate, pair, quantize="int8")
-    ours_by_case = {
-        "prefill": partial(int8, " the" * prompt, 1, prompt),
-        "batch": partial(int8, [PROMPT] * BATCH, tokens, BATCH * tokens),
-    }
-    for case in cases[1:]:
-        best = max(peers, key=lambda form: peers[form][case])
-        add(f"int8, {case}", ours_by_case[case](), f"llama.cpp {best}", peers[best][case])
-    return rows
+            yield race(case, own, {"transformers": partial(stock_rate, pair, tokens)}, 3)
+    cases: dict[str, Any] = {"prefill": ((" the" * prompt, 1, prompt), (1, prompt, 1))}
+    if name != "smollm2":
+        cases["batch"] = ([PROMPT] * BATCH, tokens, BATCH * tokens), (BATCH, PROMPT_TOKENS, tokens)
+        for form in ("f16", "q4_0"):
+            peers[form] = processes.enter_context(llama_cpp(corpus, pair, form))
+    for case, (own_case, peer_case) in cases.items():
+        others = settings_of(peers, *peer_case)
+        heat = in_turns(others, 1)
+        finalists = {key: others[key] for key in sorted(heat, key=heat.__getitem__)[-3:]}
+        yield race(f"int8, {case}", ours(pair, *own_case, quantize="int8"), finalists, 3)
 
 
 def under_stress(corpus: Corpus) -> list[list[object]]:
     """The Horizon shape in int8, each case beside its own yardstick."""
     pair = random_model(corpus, "horizon")
-    stream, threads = partial(rate, pair, PROMPT, quantize="int8"), torch.get_num_threads()
+    stream, threads = partial(ours, pair, PROMPT, quantize="int8"), torch.get_num_threads()
     usual = stream(124)
-    cases = {"Four context lengths, against one": (stream(4 * 128), usual)}
+    far = in_turns({"four": stream(4 * 128), "one": usual}, ROUNDS)
+    cases = {"Four context lengths, against one": (far["four"], far["one"])}
     torch.set_num_threads(1)
-    alone = stream(124)
+    alone = typical(usual)
     torch.set_num_threads(threads)
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as hog:
+    with Popen([sys.executable, "-c", "while True: pass"]) as hog:
         try:
-            cases["One core kept busy, against one thread"] = stream(124), alone
+            cases["One core kept busy, against one thread"] = typical(usual), alone
         finally:
             hog.kill()
     if platform.machine() == "x86_64":
         command = [sys.executable, "-m", "benchmarks.decoding", corpus.folder, corpus.work]
         limits = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
-        printed = subprocess.check_output(command, env=os.environ | limits)  # type: ignore[arg-type]
-        cases["AVX2 only, against all features"] = float(printed), usual
+        printed = check_output(command, env=os.environ | limits)  # type: ignore[arg-type]
+        cases["AVX2 only, against all features"] = float(printed), typical(usual)
     rows: list[list[object]] = [
         [k, f"{a:,.0f} tokens/s, {a / b:.2f}x"] for k, (a, b) in cases.items()
     ]
@@ -143,10 +161,14 @@ def under_stress(corpus: Corpus) -> list[list[object]]:
 
 def measure(corpus: Corpus) -> None:
     header = ["Shape", "Case", "atom-hf", "Peer", "Peer's", "Ratio", "Of memory bound"]
-    table(header, [row for name in LENGTHS for row in compare(corpus, name)])
+    rows: list[list[object]] = []
+    for name in LENGTHS:
+        with ExitStack() as processes:
+            rows += compare(corpus, name, processes)
+    table(header, rows)
     table(["Horizon shape, int8", "Result"], under_stress(corpus))
 
 
 if __name__ == "__main__":
     horizon = random_model(Corpus(*map(Path, sys.argv[1:])), "horizon")
-    print(rate(horizon, PROMPT, 124, quantize="int8"))
+    print(typical(ours(horizon, PROMPT, 124, quantize="int8")))

@@ -1,10 +1,9 @@
 """The decoding peer: llama.cpp's own `llama_decode`, in a process of its own and with no sampling.
 
-Takes a GGUF file, a thread count, a prompt length, a number of steps and the cases to run. Prints
-tokens per second as JSON. Each figure is the best over flash attention on and off.
+Takes a GGUF file and a thread count. For each line of input (rows, prompt length, steps, and 1 for
+flash attention), it prints tokens per second.
 """
 
-import json
 import sys
 import time
 from functools import partial
@@ -12,9 +11,7 @@ from typing import Any
 
 import llama_cpp as lib
 
-from benchmarks.timing import typical
-
-BATCH, SHORT_PROMPT = 32, 4
+from benchmarks.timing import TURN_SECONDS, typical
 
 
 def _rate(context: Any, rows: int, prompt: int, steps: int) -> float:
@@ -38,26 +35,23 @@ def _rate(context: Any, rows: int, prompt: int, steps: int) -> float:
     return rows * (steps if steps > 1 else prompt) / seconds
 
 
-def measure(file: str, threads: int, prompt: int, steps: int, cases: list[str]) -> dict[str, float]:
+def serve(file: str, threads: int) -> None:
     lib.llama_backend_init()
     model = lib.llama_model_load_from_file(file.encode(), lib.llama_model_default_params())
-    shapes = {"stream": (1, SHORT_PROMPT, steps), "batch": (BATCH, SHORT_PROMPT, steps)}
-    shapes["prefill"] = (1, prompt, 1)
-    rates = dict.fromkeys(cases, 0.0)
-    for case in cases:
-        rows, length, count = shapes[case]
-        for flash in (lib.LLAMA_FLASH_ATTN_TYPE_DISABLED, lib.LLAMA_FLASH_ATTN_TYPE_ENABLED):
-            settings = lib.llama_context_default_params()
-            settings.n_ctx, settings.n_seq_max = rows * (length + count), rows
-            settings.n_threads = settings.n_threads_batch = threads
-            settings.flash_attn_type = flash
-            context = lib.llama_init_from_model(model, settings)
-            _rate(context, rows, SHORT_PROMPT, 3)
-            rates[case] = max(rates[case], typical(partial(_rate, context, *shapes[case])))
-            lib.llama_free(context)
-    return rates
+    for line in sys.stdin:
+        rows, prompt, steps, flash = map(int, line.split())
+        settings = lib.llama_context_default_params()
+        settings.n_ctx, settings.n_seq_max = rows * (prompt + steps), rows
+        settings.n_threads = settings.n_threads_batch = threads
+        settings.flash_attn_type = (
+            lib.LLAMA_FLASH_ATTN_TYPE_ENABLED if flash else lib.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        )
+        context = lib.llama_init_from_model(model, settings)
+        _rate(context, rows, 4, 3)
+        rate = typical(partial(_rate, context, rows, prompt, steps), TURN_SECONDS)
+        lib.llama_free(context)
+        print(rate, flush=True)
 
 
 if __name__ == "__main__":
-    file, threads, prompt, steps, *cases = sys.argv[1:]
-    print(json.dumps(measure(file, int(threads), int(prompt), int(steps), cases)))
+    serve(sys.argv[1], int(sys.argv[2]))
