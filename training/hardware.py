@@ -16,6 +16,7 @@ from atom_hf.modeling.errors import AtomError
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 MADV_HUGEPAGE = 14
+KEPT_SHAPES = 128  # more than one layer's pass uses
 
 
 def device_type(given: dict[str, Any]) -> str:
@@ -78,6 +79,10 @@ def tune_cpu(threads: int | None) -> None:
         threads = max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
     if threads:
         torch.set_num_threads(threads)
+    # oneDNN and torch each keep code for 1,024 shapes of product. Examples of ever new lengths
+    # would fill that with a gigabyte. These are read at the first product.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, str(KEPT_SHAPES))
     # By default glibc returns every large tensor to the system, and the next step pays page
     # faults to get it back.
     if libc := _glibc():
@@ -109,7 +114,7 @@ def micro_batch_tokens(device: str, config: Any) -> int:
     per_token = 8 * width * config.num_hidden_layers
     if device == "cuda":
         return int(torch.cuda.get_device_properties().total_memory // 2 // per_token)
-    return min(2048, 2**30 // per_token)  # more than 2,048 gains nothing on a CPU
+    return min(4096, 2**30 // per_token)  # twice as many gain a CPU only 2%
 
 
 def describe_hardware(device: str) -> dict[str, Any]:

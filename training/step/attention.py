@@ -65,11 +65,12 @@ class _BlockedAttention(torch.autograd.Function):
         ctx.runs, ctx.key_shape = _runs(lengths, key.shape[1]), key.shape
         saved: list[Tensor | None] = []
         for run in ctx.runs:
-            queries, keys, values = run.gather(query), run.gather(key), run.gather(value)
+            queries = run.gather(query) * query.shape[-1] ** -0.5
+            keys, values = run.gather(key), run.gather(value)
             saved += queries, keys, values
             for start, end in run.blocks:
-                weights = _probabilities(queries[:, start:end], keys[:, :end])
-                run.scatter(output, start, end, weights @ values[:, :end, 0])
+                weights = _probabilities(queries[:, start:end], _first(keys, end))
+                run.scatter(output, start, end, weights @ _first(values, end))
                 saved.append(weights if run.length <= KEPT_LENGTH else None)
         ctx.save_for_backward(*saved)
         return output
@@ -79,27 +80,27 @@ class _BlockedAttention(torch.autograd.Function):
         output_grad = output_grad.contiguous()
         query_grad = torch.empty_like(output_grad)
         key_grad, value_grad = (output_grad.new_empty(ctx.key_shape) for _ in range(2))
-        scale, saved = output_grad.shape[-1] ** -0.5, iter(ctx.saved_tensors)
+        saved = iter(ctx.saved_tensors)
         for run in ctx.runs:
             queries, keys, values = islice(saved, 3)
             grads = run.gather(output_grad)
             for start, end in run.blocks:
-                block = queries[:, start:end]
+                block, seen = queries[:, start:end].contiguous(), _first(keys, end)
                 if (weights := next(saved)) is None:
-                    weights = _probabilities(block, keys[:, :end])
-                grad = grads[:, start:end].flatten(1, 2)
+                    weights = _probabilities(block, seen)
+                block, grad = block.flatten(1, 2), grads[:, start:end].contiguous().flatten(1, 2)
                 score_grad = torch.ops.aten._softmax_backward_data(
-                    (grad * scale) @ values[:, :end, 0].mT, weights, -1, weights.dtype
+                    grad @ _first(values, end).mT, weights, -1, weights.dtype
                 )
-                run.scatter(query_grad, start, end, score_grad @ keys[:, :end, 0])
+                run.scatter(query_grad, start, end, score_grad @ seen)
                 if end == run.length:
-                    key_sum, value_sum = score_grad.mT @ block.flatten(1, 2), weights.mT @ grad
+                    key_sum, value_sum = score_grad.mT @ block, weights.mT @ grad
                 else:
-                    key_sum[:, :end] += score_grad.mT @ block.flatten(1, 2)
+                    key_sum[:, :end] += score_grad.mT @ block
                     value_sum[:, :end] += weights.mT @ grad
             run.scatter(key_grad, 0, run.length, key_sum)
             run.scatter(value_grad, 0, run.length, value_sum)
-        return query_grad, key_grad, value_grad, None
+        return query_grad.mul_(query_grad.shape[-1] ** -0.5), key_grad, value_grad, None
 
 
 class _Run:
@@ -132,10 +133,15 @@ def _runs(lengths: list[int], key_heads: int) -> list[_Run]:
     return runs
 
 
+def _first(gathered: Tensor, end: int) -> Tensor:
+    # Copied here, because torch would copy a slice after transposing it, a value at a time.
+    return gathered[:, :end, 0].contiguous()
+
+
 def _probabilities(queries: Tensor, keys: Tensor) -> Tensor:
     """How the last `rows` positions weigh the keys: [batch, rows * heads per key head, keys]."""
-    batch, rows, groups, width = queries.shape
-    scores = (queries.flatten(1, 2) * width**-0.5) @ keys[:, :, 0].mT
+    batch, rows, groups, _ = queries.shape
+    scores = queries.flatten(1, 2) @ keys.mT
     future = scores.new_full((rows, rows), -torch.inf).triu_(1)
     scores.view(batch, rows, groups, -1)[..., -rows:] += future[:, None]
-    return scores.softmax(-1)
+    return torch.softmax(scores, -1, out=scores)
