@@ -50,7 +50,8 @@ def train(task: str, arguments: Sequence[str]) -> None:
     if not settings.preview:
         _check_output(settings, folder)
         if not settings.overwrite:
-            settings = dataclasses.replace(settings, revisions=folder.revisions())
+            moments = settings.moments or folder.moments()
+            settings = dataclasses.replace(settings, revisions=folder.revisions(), moments=moments)
 
     sources = _training_sources(settings)
     eval_sources = [source.pinned() for source in settings.sources(settings.eval_data, False)]

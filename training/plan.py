@@ -11,8 +11,10 @@ from atom_hf.training import hardware
 from atom_hf.training.data.batches import LONGEST_DEFAULT_WINDOW
 from atom_hf.training.settings import Settings
 from atom_hf.training.step.forward import Recompute
+from atom_hf.training.step.lean_adamw import HIGHEST_BETA
 
 SFT_EPOCHS = 3
+STOCK_ADAMW = ("adamw_torch_fused", "adamw_torch")
 # Floating-point operations past which compiling repays its cost, by device.
 COMPILE_FROM = {"cpu": 3e13, "cuda": 2e16}
 
@@ -25,6 +27,7 @@ class Plan:
     tokens: int
     eval_tokens: int
     optimizer: str
+    lean_moments: bool
     embedding_learning_rate: float | None
     word_weight: float
     precision: str
@@ -119,19 +122,38 @@ def make_plan(
         # Validation costs a third of training per token, so this keeps it to about 2% of a run.
         eval_tokens=settings.eval_tokens or max(2**15, tokens // 20),
         optimizer=optimizer,
+        lean_moments=_lean_moments(settings, optimizer, trainer, length > at_once),
         embedding_learning_rate=settings.embedding_learning_rate or embedding_rate,
         word_weight=settings.word_weight or 1,
         precision=precision,
         compiled=compiled,
-        recompute=_recompute(given, length > at_once),
+        recompute=_recompute(given, length / max(1, at_once)),
         trainer=trainer | _schedule(trainer, steps, settings),
     )
 
 
-def _recompute(given: dict[str, Any], crowded: bool) -> Recompute:
+def _recompute(given: dict[str, Any], crowding: float) -> Recompute:
     """By default, only where even one sequence at a time holds too many activations."""
-    asked = given.get("gradient_checkpointing")
-    return "layers" if asked else "halves" if asked is None and crowded else "nothing"
+    if (asked := given.get("gradient_checkpointing")) is not None:
+        return "layers" if asked else "nothing"
+    return "layers" if crowding > 2 else "cheap" if crowding > 1 else "nothing"
+
+
+def _lean_moments(
+    settings: Settings, optimizer: str, trainer: dict[str, Any], crowded: bool
+) -> bool:
+    """By default, only where a large model trains in bf16 and the optimizer was left to us."""
+    plain = optimizer == "adamw" and trainer.get("optim", STOCK_ADAMW[0]) in STOCK_ADAMW
+    betas = trainer.get("adam_beta1", 0.9), trainer["adam_beta2"]
+    fits = plain and max(betas) <= HIGHEST_BETA and not hardware.is_sharded(trainer)
+    if settings.moments == "bf16" and "moments" in settings.flags and not fits:
+        raise AtomError(
+            f"--moments bf16 needs plain AdamW with betas up to {HIGHEST_BETA}, and no FSDP."
+        )
+    if settings.moments:
+        return fits and settings.moments == "bf16"
+    chosen = settings.optimizer or "optim" in trainer
+    return fits and crowded and trainer["bf16"] and not (chosen or settings.lora_rank)
 
 
 def _default_batch(budget: float, length: float, steps: int | None) -> int:

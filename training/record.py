@@ -70,6 +70,7 @@ def resolved_recipe(settings: Settings, plan: Plan, data: Data, length: int) -> 
         "sequence_length": length,
         "batch_size": plan.batch_size,
         "optimizer": plan.optimizer,
+        "moments": "bf16" if plan.lean_moments else settings.moments,
         "embedding_learning_rate": plan.embedding_learning_rate,
         "word_weight": settings.word_weight,
         "lora_rank": settings.lora_rank,

@@ -15,7 +15,6 @@ from atom_hf.console import note
 from atom_hf.files import flush_to_disk, write_whole
 from atom_hf.formats.adapters import BASE_COPY
 from atom_hf.hub import card
-from atom_hf.hub.card import CURVE
 from atom_hf.loading import MODEL_FILES
 from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.strict_loading import read_json
@@ -27,7 +26,7 @@ RECORD = "run.json"
 RECIPE = "recipe.yaml"
 STAGING = ".final"
 CODE = tuple(file.name for file in Path(modeling.__file__).parent.glob("[!_]*.py"))
-WRITTEN = (*MODEL_FILES, *CODE, RECORD, RECIPE, LOG, CURVE, BASE_COPY, "checkpoint-[0-9]*")
+WRITTEN = (*MODEL_FILES, *CODE, RECORD, RECIPE, LOG, card.CURVE, BASE_COPY, "checkpoint-[0-9]*")
 
 
 class RunFolder:
@@ -53,6 +52,10 @@ class RunFolder:
         recipe, kinds = self._recipe(), ("tokenizer_data", "eval_data", "data")
         sources = [source for kind in kinds for source in recipe.get(kind, ())]
         return {source["path"]: source["revision"] for source in sources if "revision" in source}
+
+    def moments(self) -> str | None:
+        """How a run under way stores AdamW's state, which no new default or machine changes."""
+        return self._recipe().get("moments", "fp32") if checkpoint_folders(self.path) else None
 
     def refuse_strangers(self, overwrite: bool) -> None:
         """The check that needs no data, so that it can come before the slow part."""
@@ -112,7 +115,7 @@ class RunFolder:
             shutil.rmtree(checkpoint)
         if earlier.get("keeps_base"):
             shutil.rmtree(self.path / BASE_COPY, ignore_errors=True)
-        for pattern in (*MODEL_FILES, LOG, CURVE, *earlier.get("files", ())):
+        for pattern in (*MODEL_FILES, LOG, card.CURVE, *earlier.get("files", ())):
             for file in self.path.glob(Path(pattern).name):
                 file.unlink()
 
@@ -138,8 +141,8 @@ class RunFolder:
             gguf_files = tuple(file.name for file in folder.glob("*.gguf"))
             run = card.Run(record, recipe, is_copy=True)
             write_whole(folder / card.CARD, card.write_card(model, tokenizer, run, gguf_files))
-            if (self.path / CURVE).exists():
-                shutil.copyfile(self.path / CURVE, folder / CURVE)
+            if (self.path / card.CURVE).exists():
+                shutil.copyfile(self.path / card.CURVE, folder / card.CURVE)
 
     def land(self, results: dict[str, Any]) -> None:
         """Moves the staged model in. The config goes last: until then the folder does not load."""

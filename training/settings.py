@@ -86,6 +86,7 @@ class Settings:
     sequence_length: int | None = _flag("tokens per window, or the longest example", type=count)
     batch_size: int | None = _flag("sequences per optimizer step, over all processes", type=count)
     optimizer: str | None = _flag("default: muon from scratch", choices=["muon", "adamw"])
+    moments: str | None = _flag("how adamw stores its state", choices=["fp32", "bf16"])
     embedding_learning_rate: float | None = _flag("with muon, AdamW's rate", type=float)
     word_weight: int | None = _flag(
         "a requested word's first use counts this many times", type=count

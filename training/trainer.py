@@ -17,6 +17,7 @@ from atom_hf.modeling.errors import AtomError
 from atom_hf.training.data.batches import StepSampler, collate
 from atom_hf.training.plan import Plan
 from atom_hf.training.step.forward import IGNORED, PackedForward
+from atom_hf.training.step.lean_adamw import LeanAdamW
 from atom_hf.training.step.muon import Muon
 
 
@@ -31,6 +32,11 @@ class AtomTrainer(Trainer):
         self.plan, self.save_extras = plan, save_extras
         self.model.config.use_cache = True  # the Trainer turns it off, and would save it so
         self.tokens_seen = 0
+        if plan.lean_moments:
+            args = self.args
+            betas = args.adam_beta1, args.adam_beta2
+            adamw = {"lr": args.learning_rate, "betas": betas, "eps": args.adam_epsilon}
+            self.optimizer_cls_and_kwargs = LeanAdamW, adamw
         if self.label_smoother:  # which shifts the labels only for the library's own class names
             self.label_smoother = partial(self.label_smoother, shift_labels=True)
 

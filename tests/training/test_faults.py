@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from filelock import FileLock
 
 import atom_hf
 from atom_hf.training import checkpoints
+from atom_hf.training.step.lean_adamw import MOMENTS
 from tests.support import logged, python, record_of, weights
 
 FAULTY_RUN = Path(__file__).with_name("faulty_run.py")
@@ -126,3 +128,27 @@ def test_a_run_whose_final_model_is_lost_ends_from_its_last_step(
     (tmp_path / "run" / "model.safetensors").unlink()
     assert "Resuming from step 3." in cli(*command, "--bf16", "false").err
     torch.testing.assert_close(weights(tmp_path / "run"), expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("begun", "dtype"), [([], torch.bfloat16), (["--moments", "fp32"], torch.float32)], ids=str
+)
+def test_a_large_models_moments_are_bf16_and_resume_as_they_were_saved(
+    cli, commands, tmp_path, monkeypatch, begun, dtype
+):
+    monkeypatch.setattr("atom_hf.training.hardware.micro_batch_tokens", lambda *given: 10)
+    command = [*commands["sft"], "--bf16", "--max_steps", 4, "--save_steps", 2, "--output_dir"]
+    unbroken, run = tmp_path / "unbroken", tmp_path / "run"
+    cli(*command, unbroken, *begun)
+    state = torch.load(unbroken / "checkpoint-4" / "optimizer.pt")["state"]
+    assert {one[name].dtype for one in state.values() for name in MOMENTS} == {dtype}
+
+    shutil.copytree(unbroken, run)
+    shutil.rmtree(run / "checkpoint-4")
+    (run / "model.safetensors").unlink()
+    recipe = (run / "recipe.yaml").read_text()  # as in a run from before there was a choice
+    (run / "recipe.yaml").write_text(recipe.replace("moments: fp32\n", ""))
+    assert "Resuming from step 2." in cli(*command, run).err
+    assert_same_run(run, unbroken)
+    cli("sft", "--recipe", run / "recipe.yaml", "--output_dir", tmp_path / "again")
+    assert_same_run(tmp_path / "again", unbroken)

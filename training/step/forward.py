@@ -3,21 +3,23 @@
 It calls the model's own modules, so the weights, LoRA layers and saved files are the stock ones.
 """
 
+import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+from atom_hf.training.hardware import processes
 from atom_hf.training.step.attention import Sequences, attend
 from atom_hf.training.step.loss import summed_loss
 
 IGNORED = -100
-# What the backward pass computes again instead of keeping. With "halves", the parts of a layer
-# before and after attention, a quarter of the activations stay; with "layers", a tenth.
-Recompute = Literal["nothing", "halves", "layers"]
+# What the backward pass computes again instead of keeping. With "cheap", which is all but the
+# matrix products, about half of the activations stay; with "layers", a tenth.
+Recompute = Literal["nothing", "cheap", "layers"]
 
 
 class PackedForward:
@@ -29,7 +31,7 @@ class PackedForward:
         self.model, self.recompute = model, recompute
         self.gradients: dict[Tensor, Tensor] = {}
         # Half a layer at a time: every layer shares the two graphs, so they compile in seconds.
-        halves = _HALVES_RECOMPUTED if recompute == "halves" else _HALVES
+        halves = _HALVES_RECOMPUTED if recompute == "cheap" else _HALVES
         self.learning = tuple(map(_compile, halves)) if compiled else halves
 
     def __call__(
@@ -49,7 +51,9 @@ class PackedForward:
             self._place_gradients()
         hidden = self.hidden_states(input_ids[0], position_ids[0], wanted)
         count = len(wanted) if num_items_in_batch is None else num_items_in_batch
-        total = summed_loss(hidden, head, targets[wanted], 1 / max(1, int(count)) if lean else 0)
+        # The Trainer multiplies the loss by the processes, whose gradients are then averaged.
+        scale = processes() / max(1, int(count)) if lean else 0
+        total = summed_loss(hidden, head, targets[wanted], scale)
         if stressed is not None and (chosen := stressed[0, 1:][wanted]).any():
             extra = (word_weight - 1) * summed_loss(hidden[chosen], head, targets[wanted][chosen])
             total = total + (extra - extra.detach())  # in the gradient, and not in the logged loss
@@ -71,7 +75,7 @@ class PackedForward:
         for layer in decoder.layers:
             keep = wanted if early and layer is decoder.layers[-1] else None
             run: Callable[..., Tensor] = partial(self._layer, layer, cos, sin, batch, keep)
-            hidden = _recomputed(run)(hidden) if self.recompute == "layers" else run(hidden)
+            hidden = _recomputed(run, hidden) if self.recompute == "layers" else run(hidden)
             torch.clear_autocast_cache()  # no other layer has a use for these weights' casts
         return decoder.norm(hidden if early else hidden[wanted])
 
@@ -142,16 +146,20 @@ def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([half.to(heads.dtype) for half in halves], -1)
 
 
-def _recomputed(function: Callable[..., Any]) -> Callable[..., Any]:
-    return partial(checkpoint, function, use_reentrant=False)
-
-
+_recomputed = partial(checkpoint, use_reentrant=False)
+_keep_products = partial(
+    create_selective_checkpoint_contexts, [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
+)
 _HALVES: tuple[Callable[..., Any], ...] = _before_attention, _after_attention
-_HALVES_RECOMPUTED = tuple(map(_recomputed, _HALVES))
+_HALVES_RECOMPUTED = tuple(
+    partial(_recomputed, half, context_fn=_keep_products) for half in _HALVES
+)
 
 
 def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compiles once for any number of tokens, which is each tensor's first dimension."""
+    # It would warn of operations in place within a recomputed function. Ours have none.
+    logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)
     compiled = torch.compile(function)
 
     def call(*arguments: Any) -> Any:

@@ -56,7 +56,7 @@ class _LeanHeadLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         hidden, head, targets, hidden_grad = ctx.saved_tensors
-        if not math.isclose(scale.item(), ctx.scale, rel_tol=1e-6):  # as under DDP, or in fp16
+        if not math.isclose(scale.item(), ctx.scale, rel_tol=1e-6):  # as in fp16
             rest = scale.item() - ctx.scale
             _through_head(hidden, head.to(ctx.dtype), targets, None, head.grad, rest)
         return hidden_grad * scale, None, None, None, None
