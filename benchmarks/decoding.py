@@ -19,6 +19,7 @@ import atom_hf
 from atom_hf.engine.drafting import WARM_TOKENS
 from atom_hf.engine.layout import aligned_zeros
 from atom_hf.engine.lookahead import PASSES
+from atom_hf.engine.weights import TRIMMED_FROM
 from atom_hf.formats.gguf_file import write_gguf
 from benchmarks.contestants import SMOLLM2, random_model, table
 from benchmarks.corpus import Corpus
@@ -63,11 +64,14 @@ def llama_cpp(corpus: Corpus, pair: Any, form: str) -> Iterator[Callable[..., fl
     with Popen(
         [sys.executable, *words], stdin=PIPE, stdout=PIPE, stderr=DEVNULL, text=True
     ) as peer:
+        assert peer.stdout
+        answers = peer.stdout
+        if answers.readline() != "ready\n":
+            raise SystemExit(f"llama.cpp could not open {file}. Is llama-cpp-python installed?")
 
         def rate(*case: int) -> float:
-            assert peer.stdin and peer.stdout
             print(*case, file=peer.stdin, flush=True)
-            return float(peer.stdout.readline())
+            return float(answers.readline())
 
         yield rate
     file.unlink()
@@ -113,7 +117,8 @@ def compare(corpus: Corpus, name: str, processes: ExitStack) -> Iterator[list[ob
         peers[form] = processes.enter_context(llama_cpp(corpus, pair, form))
         case, own = f"{quantize or form}, one stream", ours(pair, PROMPT, tokens, quantize=quantize)
         others = settings_of({form: peers[form]}, 1, PROMPT_TOKENS, tokens)
-        yield race(case, own, others, ROUNDS, BYTES[form])
+        width = 1.5 if form == "bf16" and size >= TRIMMED_FROM else BYTES[form]
+        yield race(case, own, others, ROUNDS, width)
         if len(peers) == 1:
             yield race(case, own, {"transformers": partial(stock_rate, pair, tokens)}, 3)
     cases: dict[str, Any] = {"prefill": ((" the" * prompt, 1, prompt), (1, prompt, 1))}

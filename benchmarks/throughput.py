@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from statistics import median
+from typing import NamedTuple
 
 import torch
 from huggingface_hub import hf_hub_download
@@ -20,6 +22,7 @@ from benchmarks.contestants import (
 from benchmarks.corpus import Corpus
 
 STEP_TOKENS = 8192  # the default batch of a 20M-token run
+ROUNDS = 3
 
 
 def matmul_rate() -> float:
@@ -47,6 +50,28 @@ def _split(step_tokens: int, tokens_at_once: int, length: int) -> dict[str, int]
     }
 
 
+class Turn(NamedTuple):
+    pace: float
+    peak_megabytes: float
+    matmul_rate: float
+
+
+def _race(
+    contestants: dict[str, Callable[[], Run]], default: str, step_tokens: int
+) -> dict[str, list[Turn]]:
+    """All run once. Then the best stock setting and our default take turns, as speeds drift."""
+
+    def turn(name: str) -> Turn:
+        before, run = matmul_rate(), contestants[name]()
+        return Turn(run.pace(step_tokens), run.peak_megabytes, (before + matmul_rate()) / 2)
+
+    turns = {name: [turn(name)] for name in contestants}
+    best = max((name for name in turns if name.startswith("stock")), key=turns.__getitem__)
+    for name in (best, default) * (ROUNDS - 1):
+        turns[name].append(turn(name))
+    return turns
+
+
 def from_scratch(corpus: Corpus) -> None:
     for shape, steps in (("horizon", 9), ("atom", 4)):
         length = SHAPES[shape][-1]
@@ -59,29 +84,19 @@ def from_scratch(corpus: Corpus) -> None:
             f"stock, {size} tokens at once{', compiled' * compiled}": partial(
                 stock, torch_compile=compiled, **_split(STEP_TOKENS, size, length)
             )
-            for size, compiled in ((1024, False), (1024, True), (2048, True))
+            for size, compiled in ((1024, False), (1024, True), (2048, True), (4096, True))
         }
         contestants["atom-hf, Muon (default)"] = own
         contestants["atom-hf, AdamW"] = partial(own, optimizer="adamw")
-        results = {}
-        for name, contestant in contestants.items():
-            # The machine's speed drifts, so the bound is taken on both sides of every run.
-            before, pace = matmul_rate(), contestant().pace(STEP_TOKENS)
-            results[name] = pace, (before + matmul_rate()) / 2 / operations_per_token(shape)
-        best = max(pace for name, (pace, _) in results.items() if name.startswith("stock"))
-        table(
-            [f"{shape.title()} shape", "Tokens/s", "Of best stock", "Bound", "Of bound"],
-            [
-                [
-                    name,
-                    f"{pace:,.0f}",
-                    f"{pace / best:.2f}x",
-                    f"{bound:,.0f}",
-                    f"{pace / bound:.0%}",
-                ]
-                for name, (pace, bound) in results.items()
-            ],
-        )
+        runs = _race(contestants, "atom-hf, Muon (default)", STEP_TOKENS)
+        best = max(median(t.pace for t in runs[name]) for name in runs if name.startswith("stock"))
+        rows: list[list[object]] = []
+        for name, turns in runs.items():
+            pace = median(turn.pace for turn in turns)
+            shares = [turn.pace * operations_per_token(shape) / turn.matmul_rate for turn in turns]
+            shown = " / ".join(f"{share:.0%}" for share in shares)
+            rows.append([name, f"{pace:,.0f}", f"{pace / best:.2f}x", shown])
+        table([f"{shape.title()} shape", "Tokens/s", "Of best stock", "Of the bound"], rows)
 
 
 def smollm2(corpus: Corpus) -> None:
@@ -105,11 +120,15 @@ def smollm2(corpus: Corpus) -> None:
         "stock, 1 window at once, compiled": partial(
             stock, torch_compile=True, **_split(4096, 1024, 1024)
         ),
+        "stock, 1 window at once, checkpointed": partial(
+            stock, gradient_checkpointing=True, **_split(4096, 1024, 1024)
+        ),
         "stock, 4 windows at once": partial(stock, **_split(4096, 4096, 1024)),
         "atom-hf": partial(own, torch_compile=True),
+        "atom-hf, fp32 moments": partial(own, torch_compile=True, moments="fp32"),
     }
     rows: list[list[object]] = []
-    for name, contestant in runs.items():
-        run = contestant()
-        rows.append([name, f"{run.pace(4096):,.0f}", f"{run.peak_megabytes:,.0f}"])
+    for name, turns in _race(runs, "atom-hf", 4096).items():
+        paces = " / ".join(f"{turn.pace:,.0f}" for turn in turns)
+        rows.append([name, paces, " / ".join(f"{turn.peak_megabytes:,.0f}" for turn in turns)])
     table(["SmolLM2-135M", "Tokens/s", "Peak MB"], rows)

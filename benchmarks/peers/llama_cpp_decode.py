@@ -1,7 +1,7 @@
 """The decoding peer: llama.cpp's own `llama_decode`, in a process of its own and with no sampling.
 
-Takes a GGUF file and a thread count. For each line of input (rows, prompt length, steps, and 1 for
-flash attention), it prints tokens per second.
+Takes a GGUF file and a thread count. Once it has printed "ready", it answers each line of input
+(rows, prompt length, steps, and 1 for flash attention) with tokens per second.
 """
 
 import sys
@@ -38,6 +38,7 @@ def _rate(context: Any, rows: int, prompt: int, steps: int) -> float:
 def serve(file: str, threads: int) -> None:
     lib.llama_backend_init()
     model = lib.llama_model_load_from_file(file.encode(), lib.llama_model_default_params())
+    print("ready", flush=True)
     for line in sys.stdin:
         rows, prompt, steps, flash = map(int, line.split())
         settings = lib.llama_context_default_params()
@@ -47,7 +48,7 @@ def serve(file: str, threads: int) -> None:
             lib.LLAMA_FLASH_ATTN_TYPE_ENABLED if flash else lib.LLAMA_FLASH_ATTN_TYPE_DISABLED
         )
         context = lib.llama_init_from_model(model, settings)
-        _rate(context, rows, 4, 3)
+        _rate(context, rows, prompt, min(steps, 16))
         rate = typical(partial(_rate, context, rows, prompt, steps), TURN_SECONDS)
         lib.llama_free(context)
         print(rate, flush=True)
