@@ -87,7 +87,7 @@ class Batch:
         pitch = padded(widest, GROUP) + 3 * PANEL // 2  # an odd number of cache lines
         logit_pitch = padded(shape.vocabulary, PANEL)
         needs = (
-            (rows + pitch // 2) * PANEL,
+            (rows + pitch // 2) * PANEL,  # an up panel's sums, and a trimmed panel in bf16
             QUERIES * (shape.head_width + shape.context + 4 * PANEL),
             3 * (logit_pitch + BUCKETS),
         )

@@ -35,7 +35,7 @@ def room_for(form: int, outputs: int, width: int) -> int:
 
 
 def pack(matrices: Sequence[np.ndarray], form: int, target: np.ndarray) -> int:
-    """Two matrices take turns, panel by panel. Returns the format that they took."""
+    """Two matrices take turns, panel by panel. Returns `form`, or bf16 if trimming fails."""
     outputs, width = matrices[0].shape
     depth, free = padded(width, GROUP), target
     for row in range(0, outputs, AT_ONCE):

@@ -125,7 +125,6 @@ class Weights:
     def _project(
         self, kind: int, source: int, gains: np.ndarray | None, target: int, *matrices: np.ndarray
     ) -> None:
-        """Two matrices take turns, panel by panel."""
         width = matrices[0].shape[1]
         gains = None if gains is None else np.pad(gains, (0, GROUP))
         self._step(layout.PREPARE, gains, format=self.format, source=source, depth=width)

@@ -4,6 +4,7 @@ import copy
 import gc
 import itertools
 import os
+import shutil
 import signal
 import sys
 import tracemalloc
@@ -17,7 +18,7 @@ import torch
 import atom_hf
 from atom_hf import AtomError
 from atom_hf.engine.support import read_llama
-from tests.support import python, through_torch
+from tests.support import ROOT, python, through_torch
 
 SETTINGS = {"seed": 0, "max_new_tokens": 40, "min_new_tokens": 40}
 
@@ -157,3 +158,36 @@ def test_remote_code_finds_the_engine_which_compiles_once(tiny, standard, tmp_pa
     ]
     assert [run.stderr.count("Compiling") for run in runs] == [1, 0]
     assert [run.stdout for run in runs] == [write(*tiny)] * 2
+
+
+CONFINED = """
+import io, os, sys, threading
+from unittest.mock import patch
+
+sys.path.insert(0, sys.argv[1])
+import atom_hf, torch
+
+QUOTA, exists, read = "/sys/fs/cgroup/cpu.max", os.path.exists, open
+def with_quota(path, *rest, **more):
+    return io.StringIO("100000 100000") if path == QUOTA else read(path, *rest, **more)
+with patch("os.path.exists", lambda path: path == QUOTA or exists(path)):
+    with patch("builtins.open", with_quota):
+        from atom_hf.engine import team
+
+assert team.__file__.startswith(sys.argv[1])
+torch.set_num_threads(4)
+model, tokenizer = atom_hf.load(sys.argv[2])
+settings = {"seed": 0, "max_new_tokens": 40, "min_new_tokens": 40}
+print(model.generate_text(tokenizer, "The dog", **settings), end="")
+assert not any(thread.name.startswith("atom-hf") for thread in threading.enumerate())
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's quota file and cache folder")
+def test_an_unwritable_install_with_a_quota_of_one_cpu(tiny, standard, tmp_path):
+    site, left_out = tmp_path / "site", shutil.ignore_patterns("__pycache__", "atom-mini")
+    shutil.copytree(ROOT / "atom_hf", site / "atom_hf", ignore=left_out)
+    (site / "atom_hf" / "engine" / "__pycache__").touch()  # which stops even root's writes
+    env = {"NUMBA_CACHE_DIR": "", "XDG_CACHE_HOME": os.fspath(tmp_path / "cache")}
+    assert python("-c", CONFINED, site, standard, env=env).stdout == write(*tiny)
+    assert list((tmp_path / "cache" / "numba").rglob("*.nbc"))
