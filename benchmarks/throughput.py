@@ -73,7 +73,7 @@ def _race(
 
 
 def from_scratch(corpus: Corpus) -> None:
-    for shape, steps in (("horizon", 9), ("atom", 4)):
+    for shape, steps in (("horizon", 13), ("atom", 8)):
         length = SHAPES[shape][-1]
         stock = partial(stock_pretrain, corpus, "throughput", shape, max_steps=steps)
         own = partial(

@@ -7,8 +7,8 @@ from benchmarks.contestants import Run, ours_from_scratch, table
 from benchmarks.corpus import Corpus
 from benchmarks.sweep import BUDGET, sweep, train_stock, winner
 
-OUR_BUDGET = 640_000
-SEEDS = (4, 5)  # neither side was tuned on these
+OUR_BUDGET = 700_000
+SEEDS = (2, 3)  # neither side was tuned on these
 
 
 def measure(corpus: Corpus) -> None:

@@ -71,20 +71,31 @@ class Muon(torch.optim.AdamW):
 def orthogonalise(matrices: Tensor) -> Tensor:
     """Moves the singular values of each [rows, columns] matrix near 1, by Newton-Schulz steps."""
     tall = matrices.shape[1] >= matrices.shape[2]
+
+    def gram_of(matrices: Tensor) -> Tensor:
+        return matrices.mT @ matrices if tall else matrices @ matrices.mT
+
+    def times(matrices: Tensor, factor: Tensor) -> Tensor:
+        return matrices @ factor if tall else factor @ matrices
+
+    first, second, third = STEPS
     matrices = matrices / _norm(matrices)
-    for index, (a, b, c) in enumerate(STEPS):
-        gram = matrices.mT @ matrices if tall else matrices @ matrices.mT
-        scale: Tensor | float = 1.0
-        if index == 0:
-            # The Gram matrix bounds the largest singular value more tightly, which saves a step.
-            bound = _norm(gram) * 1.02
-            gram, scale = gram / bound, bound.rsqrt()
-        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        factor.diagonal(dim1=1, dim2=2).add_(a)
-        if index == 0:
-            factor *= scale
-        matrices = matrices @ factor if tall else factor @ matrices
-    return matrices
+    # The Gram matrix bounds the largest singular value more tightly, which saves a step.
+    gram = gram_of(matrices)
+    bound = _norm(gram) * 1.02
+    matrices = times(matrices, _factor(gram / bound, *first).mul_(bound.rsqrt()))
+    factor = _factor(gram := gram_of(matrices), *second)
+    if max(matrices.shape[1:]) > 1.5 * min(matrices.shape[1:]):
+        # The last step can then be had for less from the small square matrices alone.
+        return times(matrices, factor @ _factor(factor @ gram @ factor, *third))
+    matrices = times(matrices, factor)
+    return times(matrices, _factor(gram_of(matrices), *third))
+
+
+def _factor(gram: Tensor, a: float, b: float, c: float) -> Tensor:
+    factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+    factor.diagonal(dim1=1, dim2=2).add_(a)
+    return factor
 
 
 def _norm(matrices: Tensor) -> Tensor:

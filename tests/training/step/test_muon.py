@@ -5,7 +5,7 @@ from atom_hf.training.step.muon import Muon, orthogonalise
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("shape", [(32, 96), (96, 32)])
+@pytest.mark.parametrize("shape", [(32, 96), (96, 32), (40, 56)])
 def test_updates_approach_the_polar_factor(shape, dtype):
     torch.manual_seed(0)
     matrices = torch.randn(3, *shape) * torch.tensor([1e-6, 1, 1e3])[:, None, None]
