@@ -134,7 +134,9 @@ def make_plan(
 
 def _recompute(given: dict[str, Any], crowding: float) -> Recompute:
     """By default, only where even one sequence at a time holds too many activations."""
-    if (asked := given.get("gradient_checkpointing")) is not None:
+    # The library has a newer and an older name for the flag.
+    asked = given.get("activation_checkpointing", given.get("gradient_checkpointing"))
+    if asked is not None:
         return "layers" if asked else "nothing"
     return "layers" if crowding > 2 else "cheap" if crowding > 1 else "nothing"
 

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from transformers import get_scheduler
+from transformers import TrainingArguments, get_scheduler
 
 from atom_hf import AtomConfig
 from atom_hf.training import hardware
@@ -59,6 +59,14 @@ def test_the_cards_recipes_keep_fp32_moments_however_large_the_model(monkeypatch
 def test_more_is_recomputed_as_a_sequence_outgrows_its_room(monkeypatch, room, way):
     monkeypatch.setattr(hardware, "micro_batch_tokens", lambda *given: room)
     assert planned("pretrain", "smollm2-tinystories", 10**5, 1024)[1].recompute == way
+
+
+@pytest.mark.parametrize(
+    "name",
+    [name for name in TrainingArguments.__dataclass_fields__ if name.endswith("_checkpointing")],
+)
+def test_each_name_for_checkpointing_is_heeded(name):
+    assert planned("pretrain", "horizon", 10**5, 128, f"--{name}")[1].recompute == "layers"
 
 
 def test_smollm2_follows_its_cards_schedule():
