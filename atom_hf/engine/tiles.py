@@ -207,10 +207,11 @@ def multiply(form: int, panel: Panel, rows: int, x: Rows, y: Rows, add: bool) ->
 
 @kernel
 def multiply_trimmed(panel: Panel, rows: int, x: Rows, y: Rows, add: bool, room: int) -> None:
-    """As `multiply`. Several rows share one bf16 copy in `room`, and get a lone row's very bits."""
+    """As `multiply`. Many rows share one bf16 copy in `room`, and get a lone row's very bits."""
     weights, ahead, depth = panel
-    if rows == 1:
-        _trimmed_row(weights, ahead, depth, x[0], x[1], y[0], y[1], add)
+    if rows < 4:
+        for row in range(rows):
+            _trimmed_row(weights, ahead, depth, x[0] + row * x[1], 0, y[0] + row * y[1], 0, add)
     else:
         expand(weights, depth, room)
         _bfloat16((room, weights + ahead - room, depth), rows, x, y, add)
