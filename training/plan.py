@@ -114,6 +114,7 @@ def make_plan(
         "fp16": precision == "fp16",
         "torch_compile": compiled,
     }
+    crowding = length / max(1, at_once)  # one sequence, as a share of what fits at once
     return Plan(
         steps=steps,
         steps_per_epoch=steps_per_epoch,
@@ -122,12 +123,12 @@ def make_plan(
         # Validation costs a third of training per token, so this keeps it to about 2% of a run.
         eval_tokens=settings.eval_tokens or max(2**15, tokens // 20),
         optimizer=optimizer,
-        lean_moments=_lean_moments(settings, optimizer, trainer, length > at_once),
+        lean_moments=_lean_moments(settings, optimizer, trainer, crowding > 1),
         embedding_learning_rate=settings.embedding_learning_rate or embedding_rate,
         word_weight=settings.word_weight or 1,
         precision=precision,
         compiled=compiled,
-        recompute=_recompute(given, length / max(1, at_once)),
+        recompute=_recompute(given, crowding),
         trainer=trainer | _schedule(trainer, steps, settings),
     )
 

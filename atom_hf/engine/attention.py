@@ -86,7 +86,7 @@ def _remember(
         for index in range(width):
             floats(keys)[panel + index * PANEL + column] = floats(scratch)[index]
     else:
-        column = 2 * column % PANEL + 2 * column // PANEL
+        column = 2 * column % PANEL + 2 * column // PANEL  # beside its partner in a word
         for index in range(width):
             halves(keys)[panel + index * PANEL + column] = words(scratch)[index] >> 16
 

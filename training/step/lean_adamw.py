@@ -15,8 +15,8 @@ SLICE = 2**20  # values that are widened at a time
 class LeanAdamW(torch.optim.AdamW):
     """Each step is torch's own, in fp32. Only what it keeps for the next one is rounded."""
 
-    def __init__(self, weights: Any, **adamw: Any) -> None:
-        super().__init__(weights, fused=True, **adamw)  # as torch's own, should that resume it
+    def __init__(self, weights: Any, **settings: Any) -> None:
+        super().__init__(weights, fused=True, **settings)  # as torch's own, which may resume it
         self._step_supports_amp_scaling = False  # so the loss scaler unscales, and skips overflows
 
     @torch.no_grad()
