@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 import atom_hf
+from atom_hf.data.sources import Source
 from atom_hf.engine.batch import Batch
 from atom_hf.engine.support import read_llama
 from atom_hf.engine.weights import weights_of
@@ -18,7 +19,6 @@ from atom_hf.evaluation.perplexity import windows_of
 from atom_hf.modeling.sampling import Sampling
 from atom_hf.stories.annotation import content_words
 from atom_hf.stories.request import Request
-from atom_hf.training.data.sources import Source
 from benchmarks.contestants import SMOLLM2, table
 from benchmarks.corpus import Corpus, read_stories
 

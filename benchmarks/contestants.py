@@ -11,9 +11,10 @@ from typing import Any
 
 import psutil
 
-from atom_hf import AtomConfig, AtomForCausalLM, console
-from atom_hf.training.data.bpe import train_tokenizer
-from atom_hf.training.data.sources import Source
+from atom_hf import AtomConfig, AtomForCausalLM
+from atom_hf.cli import console
+from atom_hf.data.bpe import train_tokenizer
+from atom_hf.data.sources import Source
 from benchmarks.corpus import Corpus
 
 # Width, layers, heads, MLP width and context, from the model cards.

@@ -12,8 +12,8 @@ from typing import Any
 import transformers as hf
 
 import atom_hf
-from atom_hf.formats.writing import export_llama
-from atom_hf.training.data.sources import EXAMPLES
+from atom_hf.data.sources import EXAMPLES
+from atom_hf.exporting import export_llama
 from benchmarks.contestants import launch, random_model, table
 from benchmarks.corpus import Corpus, read_stories
 from benchmarks.timing import typical

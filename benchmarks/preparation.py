@@ -12,9 +12,9 @@ from pathlib import Path
 import psutil
 from tokenizers import Tokenizer
 
+from atom_hf.data.sources import Source
 from atom_hf.formats.tokenizer_files import load_tokenizer
 from atom_hf.training.data.corpus import prepare
-from atom_hf.training.data.sources import Source
 from benchmarks.contestants import table
 from benchmarks.corpus import Corpus, read_stories
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from atom_hf import story_prompt
-from atom_hf.training.data.bpe import train_tokenizer
-from atom_hf.training.data.sources import Source
+from atom_hf.data.bpe import train_tokenizer
+from atom_hf.data.sources import Source
 from benchmarks.contestants import STOCK_SETTINGS, Run, llama_config, ours, run, table
 from benchmarks.corpus import Corpus, read_stories
 

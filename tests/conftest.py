@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 
 import atom_hf
 from atom_hf.cli import main
+from atom_hf.cli.console import log_to_console
 from tests.stand_in_hub import TOKEN, StandInHub
 from tests.support import PUBLISHED, SMOLLM2
 
@@ -22,6 +23,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+log_to_console()  # so that `capsys` also sees what the library logs
 
 
 def pytest_addoption(parser):

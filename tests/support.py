@@ -12,7 +12,7 @@ from urllib.request import urlopen
 
 from safetensors.torch import load_file
 
-from atom_hf.training.data.sources import EXAMPLES_FILE
+from atom_hf.data.sources import EXAMPLES_FILE
 
 ROOT = Path(__file__).parents[1]
 PUBLISHED = ROOT / "tests" / "fixtures" / "published"

@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from atom_hf.formats.writing import export_llama
+from atom_hf.exporting import export_llama
 from tests.atom_hf.formats.layouts import ATOM_CARD, LAYOUTS, save_as
 from tests.support import RECORDS, ROOT, SMOLLM2, STORIES, write_jsonl
 

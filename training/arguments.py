@@ -1,5 +1,6 @@
 """Turns a plan into `TrainingArguments`, closing the gaps in which the Trainer fails silently."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,11 @@ import torch
 from transformers import Trainer, TrainingArguments, get_scheduler
 from transformers.integrations import get_reporting_integration_callbacks
 
-from atom_hf.console import note
+from atom_hf import hardware
 from atom_hf.modeling.errors import AtomError
-from atom_hf.training import hardware
 from atom_hf.training.plan import Plan
+
+logger = logging.getLogger(__name__)
 
 
 def check_launch(given: dict[str, Any]) -> None:
@@ -63,7 +65,9 @@ def training_arguments(plan: Plan, output: Path, validates: bool) -> Any:
             "There is too little data to hold any out for validation. Pass --eval_data."
         )
     if arguments.n_gpu > 1:
-        note("Using one GPU. To use them all, start the run with `accelerate launch --multi_gpu`.")
+        logger.info(
+            "Using one GPU. To use them all, start the run with `accelerate launch --multi_gpu`."
+        )
         arguments._n_gpu = 1  # DataParallel cannot split a packed batch
     return arguments
 

@@ -1,6 +1,7 @@
 """Checkpoints that can be trusted: when to save one, and how to know that it is whole."""
 
 import json
+import logging
 import math
 import re
 import shutil
@@ -17,9 +18,10 @@ from accelerate import PartialState
 from accelerate.utils import reduce
 from transformers import TrainerCallback
 
-from atom_hf.console import note
 from atom_hf.files import flush_to_disk, write_whole
 from atom_hf.modeling.errors import AtomError
+
+logger = logging.getLogger(__name__)
 
 # Written last. It lists every file's size, so a torn or partly copied folder is not resumed.
 MANIFEST = "complete.json"
@@ -84,7 +86,7 @@ class Checkpointer(TrainerCallback):
         else:
             self.stop_with = self.signal
         if self.stop_with:
-            note("Saving before stopping. Ctrl-C again stops at once.")
+            logger.info("Saving before stopping. Ctrl-C again stops at once.")
             control.should_training_stop, control.should_evaluate = True, False
         if self.stop_with or due:
             control.should_save = True

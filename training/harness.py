@@ -1,6 +1,7 @@
 """One run, from its settings to a finished model."""
 
 import dataclasses
+import logging
 import math
 import shutil
 import sys
@@ -15,36 +16,40 @@ from accelerate import PartialState
 from safetensors import SafetensorError
 from transformers import PrinterCallback, ProgressCallback
 
-from atom_hf.console import note
+from atom_hf import hardware
 from atom_hf.files import new_folder
 from atom_hf.formats import adapters
-from atom_hf.formats.configs import BUNDLED, BUNDLED_FOLDER
+from atom_hf.formats.configs import BUNDLED_FOLDER
 from atom_hf.loading import load
 from atom_hf.modeling.errors import AtomError
-from atom_hf.modeling.generation import generate_text
-from atom_hf.modeling.prompts import STORY, chat_template
-from atom_hf.training import hardware, models
+from atom_hf.training import models
 from atom_hf.training.arguments import check_launch, training_arguments
 from atom_hf.training.checkpoints import Checkpointer, checkpoint_folders, is_complete, step_of
-from atom_hf.training.data.corpus import Data, prepare
-from atom_hf.training.data.examples import conversation_template
-from atom_hf.training.data.preview import preview
-from atom_hf.training.data.sources import EXAMPLES, Source
+from atom_hf.training.data.corpus import Data
 from atom_hf.training.initialisation import initialise
-from atom_hf.training.plan import Plan, make_plan, sequence_length
+from atom_hf.training.inputs import (
+    load_inputs,
+    preview_inputs,
+    sample,
+    save_inputs,
+    with_default_inputs,
+)
+from atom_hf.training.plan import Plan, make_plan
 from atom_hf.training.progress import Progress, draw_curve
 from atom_hf.training.record import new_record, resolved_recipe
 from atom_hf.training.run_folder import STAGING, RunFolder
 from atom_hf.training.settings import Settings, parse_settings
 from atom_hf.training.trainer import AtomTrainer, packed_forward
 
+logger = logging.getLogger(__name__)
+
 KEPT_CHECKPOINTS = 2
 
 
 def train(task: str, arguments: Sequence[str]) -> None:
     """Runs `pretrain` or `sft` with these command-line arguments."""
-    settings = _with_default_inputs(parse_settings(task, arguments))
-    given, seed = settings.trainer, settings.trainer.get("seed", 42)
+    settings = with_default_inputs(parse_settings(task, arguments))
+    given = settings.trainer
     folder = RunFolder(Path(given.get("output_dir", f"runs/{task}")).expanduser())
     check_launch(given)
     if not settings.preview:
@@ -53,26 +58,13 @@ def train(task: str, arguments: Sequence[str]) -> None:
             moments = settings.moments or folder.moments()
             settings = dataclasses.replace(settings, revisions=folder.revisions(), moments=moments)
 
-    sources = _training_sources(settings)
-    eval_sources = [source.pinned() for source in settings.sources(settings.eval_data, False)]
-    start = (
-        models.from_scratch(settings, sources, seed)
-        if settings.shape
-        else models.from_weights(settings)
-    )
-    if hardware.is_sharded(given) and start.model.config.model_type == "atom":
-        raise AtomError(
-            "FSDP would save an Atom without its code. Start from a plain Llama "
-            "(`atom-hf export --format llama` writes one), or launch without FSDP."
-        )
-    length = sequence_length(settings, start.model.config.max_position_embeddings)
     if settings.preview:
-        for source in sources:
-            print(preview(source, start.tokenizer, length if task == "sft" else None))
+        print(preview_inputs(settings))
         return
 
-    data_seed = given.get("data_seed", seed)
-    data = prepare(sources, eval_sources, start.tokenizer, length, task == "sft", data_seed)
+    start, data, length = load_inputs(
+        settings, None if settings.overwrite else folder.record(), folder.path
+    )
     parameters = start.model.num_parameters()
     plan = make_plan(settings, start.model.config, parameters, len(data.train), data.train.tokens)
     args = training_arguments(plan, folder.path, validates=len(data.validation) > 0)
@@ -91,24 +83,16 @@ def train(task: str, arguments: Sequence[str]) -> None:
             folder.claim(record, recipe, settings.overwrite)
         PartialState().wait_for_everyone()
         if (folder.record() or {}).get("finished"):
-            note(f"{folder.path} already holds this run, finished. --overwrite trains it again.")
+            logger.info(
+                f"{folder.path} already holds this run, finished. --overwrite trains it again."
+            )
             return
-        _keep_template(start, data)
         trainer = _make_trainer(settings, plan, args, start, data, folder)
         _announce(trainer, plan, record)
         with _naming_write_faults(folder.path):
             _fit(trainer, settings, folder, start.tokenizer)
         if args.should_save and not trainer.is_fsdp_enabled:
-            print(_sample(trainer.model, start.tokenizer, data))
-
-
-def _with_default_inputs(settings: Settings) -> Settings:
-    if not settings.data and settings.task == "pretrain":
-        raise AtomError("Give --data: text files, a folder or a hub data set. See --help.")
-    if not settings.model and not settings.shape:
-        start = {"model": BUNDLED} if settings.task == "sft" else {"shape": "mini"}
-        settings = dataclasses.replace(settings, **start)  # type: ignore[arg-type]
-    return dataclasses.replace(settings, data=settings.data or [EXAMPLES])
+            print(sample(trainer.model, start.tokenizer, data))
 
 
 def _check_output(settings: Settings, folder: RunFolder) -> None:
@@ -117,28 +101,6 @@ def _check_output(settings: Settings, folder: RunFolder) -> None:
         if path.exists() and path.is_relative_to(output):
             raise AtomError(f"The run starts from {origin}. Choose an --output_dir outside it.")
     folder.refuse_strangers(settings.overwrite)
-
-
-def _training_sources(settings: Settings) -> list[Source]:
-    sources = settings.sources(settings.data)
-    for index, source in enumerate(sources):
-        # A stream may be endless, so it is read only as far as the run needs.
-        if source.streaming and source.on_hub and not (source.tokens or source.records):
-            if not settings.max_tokens and not settings.preview:
-                raise AtomError(f"Streaming {source.path} needs a budget. Pass --max_tokens.")
-            share = settings.max_tokens and settings.max_tokens // len(sources)
-            sources[index] = dataclasses.replace(source, tokens=share)
-    return [source.pinned() for source in sources]
-
-
-def _keep_template(start: models.Start, data: Data) -> None:
-    """Has the tokenizer carry the template that the model is about to learn."""
-    kinds = {kind for item in data.reports if item["role"] == "train" for kind in item["counts"]}
-    is_bare_atom = start.model.config.model_type == "atom" and not start.tokenizer.chat_template
-    if "chat" in kinds:
-        start.tokenizer.chat_template = conversation_template(start.tokenizer)
-    elif "story" in kinds or is_bare_atom:
-        start.tokenizer.chat_template = chat_template(STORY)
 
 
 def _make_trainer(
@@ -159,7 +121,7 @@ def _make_trainer(
         model = models.with_lora(model, settings.lora_rank, settings.lora_scale, name, args.seed)
 
     def save_extras(target: Path) -> None:
-        start.tokenizer.save_pretrained(target)
+        save_inputs(start, data, target)
         if settings.lora_rank:
             adapters.record_base(target, start.fingerprint)
             (target / "README.md").unlink(missing_ok=True)  # peft's unfilled form
@@ -183,7 +145,7 @@ def _announce(trainer: AtomTrainer, plan: Plan, record: dict[str, Any]) -> None:
     trained, machine = trainer.get_num_trainable_parameters(), record["hardware"]
     size = f"{record['parameters']:,} parameters"
     threads = f", {machine['threads']} threads" if machine["device"] == "cpu" else ""
-    note(
+    logger.info(
         f"Model     {size}{f', adapter of {trained:,}' * (trained != record['parameters'])}\n"
         f"Training  {plan.tokens:,} tokens in {plan.steps:,} steps of {plan.batch_size} sequences "
         f"({plan.steps / plan.steps_per_epoch:.2f} epochs), {plan.optimizer}, "
@@ -210,10 +172,10 @@ def _fit(trainer: AtomTrainer, settings: Settings, folder: RunFolder, tokenizer:
         elif settings.word_weight:
             raise AtomError("--word_weight does not combine with FSDP, Liger or label smoothing.")
         if complete:
-            note(f"Resuming from step {step_of(complete[-1]):,}.")
+            logger.info(f"Resuming from step {step_of(complete[-1]):,}.")
         elif settings.model and validates and not trainer.is_fsdp_enabled:
             results = {"eval_loss_before": trainer.validate()["eval_loss"]}
-            note(f"Validation loss before training: {results['eval_loss_before']:.4f}")
+            logger.info(f"Validation loss before training: {results['eval_loss_before']:.4f}")
             if args.should_save:
                 folder.update(results=results)
         began = time.monotonic()
@@ -221,7 +183,7 @@ def _fit(trainer: AtomTrainer, settings: Settings, folder: RunFolder, tokenizer:
         signals.enter_context(checkpointer.catching_signals())
         trainer.train(resume_from_checkpoint=str(complete[-1]) if complete else None)
         if checkpointer.stop_with:
-            note(f"Saved step {trainer.state.global_step:,}. Run the same command to go on.")
+            logger.info(f"Saved step {trainer.state.global_step:,}. Run the same command to go on.")
             sys.exit(128 + checkpointer.stop_with)
         if trainer.tokens_seen:
             results["tokens_per_second"] = round(trainer.tokens_seen / (time.monotonic() - began))
@@ -240,8 +202,8 @@ def _fit(trainer: AtomTrainer, settings: Settings, folder: RunFolder, tokenizer:
             if "eval_loss_before" in results:
                 before, after = (math.exp(results[f"eval_loss{end}"]) for end in ("_before", ""))
                 change = f"{before:.3f} before, {after:.3f} after ({after / before - 1:+.1%})"
-                note(f"Validation perplexity: {change}")
-            note(f"Saved the model to {folder.path}. A sample:")
+                logger.info(f"Validation perplexity: {change}")
+            logger.info(f"Saved the model to {folder.path}. A sample:")
 
 
 @contextmanager
@@ -266,17 +228,3 @@ def _naming_write_faults(folder: Path) -> Iterator[None]:
             f"Could not write to {folder} ({error}). If the disk is full, free some space and run "
             "the same command: it goes on from the last complete checkpoint."
         ) from error
-
-
-def _sample(model: Any, tokenizer: Any, data: Data) -> str:
-    """The model's own continuation of a validation prompt, or of a document's first tokens."""
-    sequence = (data.validation if len(data.validation) else data.train)[0]
-    cut = int((sequence["trained"] > 0).argmax()) if "trained" in sequence else 4
-    prompt = tokenizer.decode(sequence["input_ids"][:cut].tolist()).removeprefix(
-        tokenizer.eos_token
-    )
-    settings: dict[str, Any] = {
-        "max_new_tokens": 200 if "trained" in sequence else 80,
-        "temperature": 0.7,
-    }
-    return str(generate_text(model.eval(), tokenizer, prompt, **settings, top_k=50, seed=0))

@@ -8,6 +8,9 @@ import torch
 from huggingface_hub.errors import StrictDataclassError
 from transformers import set_seed
 
+from atom_hf import hardware
+from atom_hf.data.bpe import train_tokenizer
+from atom_hf.data.sources import Source
 from atom_hf.files import digest, digest_files
 from atom_hf.formats.adapters import merge_adapter
 from atom_hf.formats.configs import BUNDLED_FOLDER, locate, story_generation_config
@@ -19,9 +22,6 @@ from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.modeling_atom import AtomForCausalLM
 from atom_hf.modeling.prompts import check_vocabulary
 from atom_hf.modeling.strict_loading import read_json, weight_files
-from atom_hf.training import hardware
-from atom_hf.training.data.bpe import train_tokenizer
-from atom_hf.training.data.sources import Source
 from atom_hf.training.settings import Settings
 
 SHAPE_KEYS = (

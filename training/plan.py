@@ -1,17 +1,19 @@
 """Settles everything that a run was not told: its batch, length, rates, precision and so on."""
 
 import json
+import logging
 import math
 from dataclasses import dataclass
 from typing import Any
 
-from atom_hf.console import note
+from atom_hf import hardware
 from atom_hf.modeling.errors import AtomError
-from atom_hf.training import hardware
-from atom_hf.training.data.batches import LONGEST_DEFAULT_WINDOW
+from atom_hf.packed.collator import LONGEST_DEFAULT_WINDOW
+from atom_hf.packed.forward import Recompute
+from atom_hf.training.lean_adamw import HIGHEST_BETA
 from atom_hf.training.settings import Settings
-from atom_hf.training.step.forward import Recompute
-from atom_hf.training.step.lean_adamw import HIGHEST_BETA
+
+logger = logging.getLogger(__name__)
 
 SFT_EPOCHS = 3
 STOCK_ADAMW = ("adamw_torch_fused", "adamw_torch")
@@ -41,7 +43,9 @@ def sequence_length(settings: Settings, context: int) -> int:
     if length < 2 or (length > context and "sequence_length" in settings.flags):
         raise AtomError(f"--sequence_length must be from 2 to the model's context, {context}.")
     if length > context:
-        note(f"The recipe's sequence_length is {length}; using this model's context, {context}.")
+        logger.info(
+            f"The recipe's sequence_length is {length}; using this model's context, {context}."
+        )
     return min(length, context)
 
 
@@ -206,6 +210,8 @@ def _schedule(trainer: dict[str, Any], steps: int, settings: Settings) -> dict[s
             if "num_decay_steps" in options:
                 options["num_decay_steps"] = max(0, steps - warmup)
         else:
-            note(f"A warm-up of {warmup} steps does not fit {steps} steps; using {steps // 10}.")
+            logger.info(
+                f"A warm-up of {warmup} steps does not fit {steps} steps; using {steps // 10}."
+            )
             warmup = steps // 10
     return {"warmup_steps": warmup, "lr_scheduler_kwargs": options}

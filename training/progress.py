@@ -1,6 +1,7 @@
 """Shows a run's progress, and keeps its per-step log and loss curve."""
 
 import json
+import logging
 import math
 import sys
 import time
@@ -12,9 +13,10 @@ import numpy as np
 from tqdm import tqdm
 from transformers import TrainerCallback
 
-from atom_hf.console import note
 from atom_hf.files import write_whole
 from atom_hf.hub.card import CURVE
+
+logger = logging.getLogger(__name__)
 
 LOG = "log.jsonl"
 SECONDS_BETWEEN_LINES = 10  # where the output is a file or a pipe, which a bar would flood
@@ -45,7 +47,7 @@ class Progress(TrainerCallback):
         with (self.folder / LOG).open("a") as log:
             log.write(_line(entry))
         if "eval_loss" in logs:
-            note(f"step {step:,}: validation loss {logs['eval_loss']:.4f}")
+            logger.info(f"step {step:,}: validation loss {logs['eval_loss']:.4f}")
         if "loss" in logs:
             now, done = time.monotonic(), step - self.first_step
             seconds, tokens = now - self.began, self.tokens_seen() - self.first_tokens
@@ -61,7 +63,7 @@ class Progress(TrainerCallback):
                 self.bar.set_description_str(status, refresh=False)
                 self.bar.update(step - self.bar.n)
             elif step == state.max_steps or now - self.shown > SECONDS_BETWEEN_LINES:
-                note(status)
+                logger.info(status)
                 self.shown = now
 
     def on_train_end(self, args: Any, state: Any, control: Any, **unused: Any) -> None:

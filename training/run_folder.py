@@ -1,6 +1,7 @@
 """The output folder: whose it is, what it records, and how the final model lands in it."""
 
 import json
+import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +12,6 @@ import yaml
 from filelock import FileLock, Timeout
 
 from atom_hf import modeling
-from atom_hf.console import note
 from atom_hf.files import flush_to_disk, write_whole
 from atom_hf.formats.adapters import BASE_COPY
 from atom_hf.hub import card
@@ -20,6 +20,8 @@ from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.strict_loading import read_json
 from atom_hf.training.checkpoints import checkpoint_folders, is_complete
 from atom_hf.training.progress import LOG
+
+logger = logging.getLogger(__name__)
 
 FORMAT = 1
 RECORD = "run.json"
@@ -128,14 +130,14 @@ class RunFolder:
             run = card.Run((self.record() or {}) | {"results": results}, self._recipe())
             write_whole(self.path / card.CARD, card.write_card(model, tokenizer, run))
         else:
-            note(f"Keeping your {card.CARD}, which does not know this run's results.")
+            logger.info(f"Keeping your {card.CARD}, which does not know this run's results.")
 
     def describe_copy(self, folder: Path, model: Any, tokenizer: Any) -> None:
         """Gives a converted or exported copy of this run's model a card with the run's results."""
         try:
             record, recipe = self.record(), self._recipe()
         except (ValueError, yaml.YAMLError) as error:
-            note(f"Writing no model card, since the run's record cannot be read: {error}")
+            logger.info(f"Writing no model card, since the run's record cannot be read: {error}")
             return
         if record and record["finished"] and recipe:
             gguf_files = tuple(file.name for file in folder.glob("*.gguf"))

@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 import yaml
 from transformers import HfArgumentParser, TrainingArguments
 
-from atom_hf.console import unknown_flag
+from atom_hf.data.sources import Source, count
 from atom_hf.modeling.errors import AtomError
-from atom_hf.training.data.sources import Source, count
+from atom_hf.typos import unknown_flag
 
 RECIPES = Path(__file__).parent / "recipes"
 

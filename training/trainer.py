@@ -14,11 +14,11 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer import TRAINING_ARGS_NAME
 
 from atom_hf.modeling.errors import AtomError
+from atom_hf.packed.forward import IGNORED, PackedForward
 from atom_hf.training.data.batches import StepSampler, collate
+from atom_hf.training.lean_adamw import LeanAdamW
+from atom_hf.training.muon import Muon
 from atom_hf.training.plan import Plan
-from atom_hf.training.step.forward import IGNORED, PackedForward
-from atom_hf.training.step.lean_adamw import LeanAdamW
-from atom_hf.training.step.muon import Muon
 
 
 class AtomTrainer(Trainer):

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from atom_hf.data.documents import read_passages
+from atom_hf.data.sources import Source
 from atom_hf.evaluation.intervals import ratio_interval, share_interval
 from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.generation import generate_text
@@ -17,8 +19,6 @@ from atom_hf.stories.annotation import annotate
 from atom_hf.stories.request import Request
 from atom_hf.stories.text import WORD, ends_cleanly, features_of
 from atom_hf.stories.writing import Story, story_settings, write_story
-from atom_hf.training.data.documents import read_passages
-from atom_hf.training.data.sources import Source
 
 PHRASE = 4  # words
 

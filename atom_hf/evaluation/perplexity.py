@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
+from atom_hf.data.sources import Source
+from atom_hf.data.store import labelled_records
 from atom_hf.evaluation.intervals import ratio_interval
 from atom_hf.modeling.errors import AtomError
-from atom_hf.training.data.batches import collate
-from atom_hf.training.data.sources import Source
-from atom_hf.training.data.store import labelled_records
-from atom_hf.training.step.forward import PackedForward
-from atom_hf.training.step.loss import summed_loss
+from atom_hf.packed.collator import collate
+from atom_hf.packed.forward import PackedForward
+from atom_hf.packed.loss import summed_loss
 
 BATCH_TOKENS = 2048
 UNPAIRED = (

@@ -1,6 +1,7 @@
 """Loads checkpoints that are not in Llama's layout: the published Atom, Horizon and their kin."""
 
 import copy
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,6 @@ import torch
 from safetensors.torch import load_file
 from transformers import CONFIG_MAPPING, GenerationConfig
 
-from atom_hf.console import note
 from atom_hf.formats.configs import is_published, is_stock, read_config, story_generation_config
 from atom_hf.formats.roles import CHOICES, QKV, Checkpoint, Reading
 from atom_hf.formats.scoring import settle
@@ -19,6 +19,8 @@ from atom_hf.modeling.configuration_atom import AtomConfig
 from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.prompts import check_vocabulary
 from atom_hf.modeling.strict_loading import HUB_OPTIONS, find_file, load_strictly, weight_files
+
+logger = logging.getLogger(__name__)
 
 ASSUMED = {"rms_norm_eps": 1e-6, "rope_theta": 10000.0}  # as in Atom
 READING_OPTIONS = (*CHOICES, *ASSUMED)
@@ -121,9 +123,9 @@ def _translate_config(checkpoint: Checkpoint, settings: dict[str, Any]) -> AtomC
         raise AtomError(f"{source}: {head} differs from the embedding, but the model ties them.")
     if "rope_theta" not in settings and (base := checkpoint.rope_base(width)):
         settings["rope_theta"] = base
-        note(f"{source}: read rope_theta={base:g} from its stored RoPE table.")
+        logger.warning(f"{source}: read rope_theta={base:g} from its stored RoPE table.")
     if assumed := [f"{name}={value:g}" for name, value in ASSUMED.items() if name not in settings]:
-        note(f"{source}: assumed {', '.join(assumed)}, which its files do not give.")
+        logger.warning(f"{source}: assumed {', '.join(assumed)}, which its files do not give.")
     shape = {
         "vocab_size": len(embedding),
         "hidden_size": embedding.shape[-1],

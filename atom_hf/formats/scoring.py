@@ -1,5 +1,6 @@
 """Settles what a checkpoint's files cannot say, by which reading predicts plain English best."""
 
+import logging
 import math
 from collections.abc import Callable
 from itertools import product
@@ -8,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from atom_hf.console import note
 from atom_hf.formats.roles import CHOICES, Reading
 from atom_hf.modeling.errors import AtomError
+
+logger = logging.getLogger(__name__)
 
 # Simple enough for a story model, and its repeats make a model lean on positions.
 PASSAGE = (
@@ -64,7 +66,7 @@ def settle(
                 f"{options(unsettled)} to `atom-hf convert`."
             )
     decided = ", ".join(f"{name}={getattr(best, name)}" for name in questions)
-    note(
+    logger.warning(
         f"{source}: decided {decided} (loss {loss:.2f}; next best {losses[others[0]].mean():.2f})."
     )
     return best

@@ -8,9 +8,9 @@ from typing import Any
 from transformers import AutoTokenizer
 from transformers.dynamic_module_utils import get_relative_import_files
 
+from atom_hf.exporting import read_gguf
 from atom_hf.formats.adapters import BASE_COPY, BASE_RECORD, find_base
 from atom_hf.formats.configs import BUNDLED, BUNDLED_FOLDER, is_standard, read_config
-from atom_hf.formats.writing import read_gguf
 from atom_hf.hub.card import CARD, CURVE, PLACEHOLDER, Run, stamped, unedited_text, write_card
 from atom_hf.loading import MODEL_FILES, load
 from atom_hf.modeling.errors import AtomError

@@ -1,5 +1,6 @@
 """Sends a model to the hub as one commit, so that a failed upload changes nothing."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,11 +11,12 @@ from huggingface_hub.errors import RepositoryNotFoundError
 from huggingface_hub.utils import HFValidationError, validate_repo_id
 from tqdm import tqdm
 
-from atom_hf.console import note
 from atom_hf.formats.configs import locate
 from atom_hf.hub.bundle import ADAPTER, gather
 from atom_hf.hub.card import CARD, CURVE, is_replaceable
 from atom_hf.modeling.errors import AtomError
+
+logger = logging.getLogger(__name__)
 
 # Left in a repository by one kind of model, each would be loaded in place of another kind.
 KIND_MARKERS = (ADAPTER, "model.safetensors", "model.safetensors.index.json")
@@ -92,12 +94,14 @@ def _send(files: list[Path], repo_id: str, public: bool, has_card: bool) -> str:
         if not has_card or (there - sent.keys()) & set(KIND_MARKERS):
             del sent[CARD]
         elif not is_replaceable(Path(api.hf_hub_download(repo_id, CARD))):
-            note("Keeping the card that was edited on the hub. Its figures may be out of date.")
+            logger.info(
+                "Keeping the card that was edited on the hub. Its figures may be out of date."
+            )
             del sent[CARD]
     if CARD not in sent and CURVE in there:  # it belongs to the card that stays
         sent.pop(CURVE, None)
     operations = [CommitOperationAdd(name, file) for name, file in sent.items()]
     api.create_commit(repo_id, operations, commit_message="Upload with atom-hf")
     if existing.private:
-        note(f"{repo_id} is private. Its settings page on the hub can make it public.")
+        logger.info(f"{repo_id} is private. Its settings page on the hub can make it public.")
     return f"{api.endpoint}/{repo_id}"

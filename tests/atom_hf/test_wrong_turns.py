@@ -5,7 +5,7 @@ from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
 import atom_hf
-from atom_hf.training.data.encoding import Encoder
+from atom_hf.data.encoding import Encoder
 from tests.support import PUBLISHED, free_port, pairs, write_jsonl
 
 

@@ -9,7 +9,7 @@ from filelock import FileLock
 
 import atom_hf
 from atom_hf.training import checkpoints
-from atom_hf.training.step.lean_adamw import MOMENTS
+from atom_hf.training.lean_adamw import MOMENTS
 from tests.support import logged, python, record_of, weights
 
 FAULTY_RUN = Path(__file__).with_name("faulty_run.py")
@@ -136,7 +136,7 @@ def test_a_run_whose_final_model_is_lost_ends_from_its_last_step(
 def test_a_large_models_moments_are_bf16_and_resume_as_they_were_saved(
     cli, commands, tmp_path, monkeypatch, begun, dtype
 ):
-    monkeypatch.setattr("atom_hf.training.hardware.micro_batch_tokens", lambda *given: 10)
+    monkeypatch.setattr("atom_hf.hardware.micro_batch_tokens", lambda *given: 10)
     command = [*commands["sft"], "--bf16", "--max_steps", 4, "--save_steps", 2, "--output_dir"]
     unbroken, run = tmp_path / "unbroken", tmp_path / "run"
     cli(*command, unbroken, *begun)

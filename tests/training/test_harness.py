@@ -8,8 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM
 
 import atom_hf
-from atom_hf.training.data.examples import read_examples
-from atom_hf.training.data.sources import Source
+from atom_hf.data.examples import read_examples
+from atom_hf.data.sources import Source
 from atom_hf.training.trainer import AtomTrainer
 from tests.support import (
     PUBLISHED,

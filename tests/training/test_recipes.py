@@ -2,8 +2,7 @@ import pytest
 import torch
 from transformers import TrainingArguments, get_scheduler
 
-from atom_hf import AtomConfig
-from atom_hf.training import hardware
+from atom_hf import AtomConfig, hardware
 from atom_hf.training.plan import make_plan
 from atom_hf.training.settings import parse_settings, recipe_names
 from tests.support import PUBLISHED, logged, record_of

@@ -1,6 +1,7 @@
 """Chooses the records to train and validate on, and serves them as sequences."""
 
 import dataclasses
+import logging
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from atom_hf.console import note
+from atom_hf.data.sources import Source
+from atom_hf.data.store import Store, open_store
 from atom_hf.modeling.errors import AtomError
-from atom_hf.training.data.sources import Source
-from atom_hf.training.data.store import Store, open_store
+
+logger = logging.getLogger(__name__)
 
 HELD_OUT_SHARE = 0.05
 HELD_OUT_TOKENS = 500_000
@@ -191,14 +193,14 @@ def _tell(source: Source, counts: dict[str, int], unit: str, length: int) -> Non
         line += f"; {counts['held out']:,} held out"
     if drops := _drops(counts, length):
         line += f"; dropped {drops}"
-    note(line)
+    logger.info(line)
     if spelled := counts.get("spelled end token"):
-        note(
+        logger.info(
             f"warning: {spelled:,} responses end in the end token's spelling, which the model will "
             "learn to write as text. Remove it: the real end token is added for you."
         )
     if counts["tokens"] < (source.tokens or 0):
-        note(
+        logger.info(
             f"warning: {source.path} runs short, with {counts['tokens']:,} of the "
             f"{source.tokens:,} tokens budgeted, so its share of the mixture is smaller."
         )

@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from atom_hf import AtomError
+from atom_hf.data import documents, store
+from atom_hf.data.sources import Source
+from atom_hf.data.store import open_store
 from atom_hf.modeling.prompts import RESPONSE, chat_template
-from atom_hf.training.data import documents, store
 from atom_hf.training.data.batches import StepSampler
 from atom_hf.training.data.corpus import prepare
-from atom_hf.training.data.sources import Source
-from atom_hf.training.data.store import open_store
 from tests.stand_in_hub import COMMIT
 from tests.support import STORIES, pairs, python, record_of, write_jsonl
 

@@ -1,0 +1,60 @@
+"""The `atom-hf` command."""
+
+import argparse
+import gc
+import sys
+from collections.abc import Sequence
+from functools import cache
+
+from atom_hf.cli import (
+    annotate,
+    convert,
+    evaluate,
+    export,
+    generate,
+    playground,
+    story,
+    tokenizer,
+    upload,
+)
+from atom_hf.cli.console import log_to_console, plain_errors
+from atom_hf.typos import unknown_flag
+
+TRAINING = {
+    "pretrain": "train on plain text, from scratch or from weights",
+    "sft": "fine-tune on prompts and responses",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    _freeze_imports()
+    log_to_console()
+    arguments = sys.argv[1:] if arguments is None else arguments
+    with plain_errors():
+        if arguments and arguments[0] in TRAINING:
+            from atom_hf.training.harness import train  # the Trainer is slow to import
+
+            train(arguments[0], arguments[1:])
+        else:
+            options, unknown = _parser().parse_known_args(arguments)
+            if unknown:
+                raise unknown_flag(unknown[0], options.flags)
+            options.run(options)
+
+
+@cache
+def _freeze_imports() -> None:
+    gc.freeze()  # they stay to the end, so no collection need go through them
+
+
+def _parser() -> argparse.ArgumentParser:
+    summary = "Train, run and publish tiny language models."
+    parser = argparse.ArgumentParser("atom-hf", description=summary)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in (story, generate, playground):
+        command.add_to(commands)
+    for name, summary in TRAINING.items():
+        commands.add_parser(name, help=summary)
+    for command in (tokenizer, annotate, evaluate, convert, export, upload):
+        command.add_to(commands)
+    return parser

@@ -1,0 +1,52 @@
+"""How commands speak: results on standard output, everything else on standard error."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+
+from tqdm import tqdm
+from transformers.utils.logging import disable_progress_bar
+
+from atom_hf.modeling.errors import AtomError
+
+
+class _Console(logging.Handler):
+    """Writes above any progress bar, once however many processes there are."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if os.environ.get("RANK", "0") == "0":
+            tqdm.write(record.getMessage(), file=sys.stderr)
+
+
+@cache
+def log_to_console() -> None:
+    logger = logging.getLogger("atom_hf")
+    logger.addHandler(_Console())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """In Markdown, with its columns lined up."""
+    lines = [[str(cell) for cell in line] for line in (header, *rows)]
+    widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Runs a command, ending a user's mistake with a short message instead of a traceback."""
+    disable_progress_bar()
+    try:
+        yield
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+    except (AtomError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

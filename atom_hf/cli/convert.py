@@ -1,0 +1,39 @@
+"""`atom-hf convert`."""
+
+import logging
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from atom_hf.cli.options import add_command
+from atom_hf.exporting import DTYPES, Finish, convert
+from atom_hf.formats.foreign import ASSUMED, READING_OPTIONS
+from atom_hf.formats.roles import CHOICES
+
+logger = logging.getLogger(__name__)
+
+
+def add_to(commands: Any) -> None:
+    parser = add_command(commands, "convert", "write any layout as a standard folder", _convert)
+    parser.add_argument("source", help="a folder or repo id; a LoRA adapter is merged")
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--dtype", choices=DTYPES, default="float32")
+    summary = "run the source's own model code, and compare logits with it"
+    parser.add_argument("--trust_remote_code", action="store_true", help=summary)
+    for name, choices in CHOICES.items():
+        parser.add_argument(f"--{name}", choices=choices, help="default: found by scoring")
+    for name, value in ASSUMED.items():
+        parser.add_argument(f"--{name}", type=float, help=f"default: the source's, or {value:g}")
+
+
+def _convert(options: Namespace) -> None:
+    reading = {name: value for name in READING_OPTIONS if (value := getattr(options, name))}
+    trust, finish = options.trust_remote_code, _card_writer(options.source)
+    convert(options.source, options.output, options.dtype, trust, finish, **reading)
+    logger.info(f"Saved the model to {options.output}.")
+
+
+def _card_writer(source: str) -> Finish:
+    from atom_hf.training.run_folder import RunFolder  # slow to import
+
+    return RunFolder(Path(source).expanduser()).describe_copy

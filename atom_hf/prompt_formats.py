@@ -1,0 +1,67 @@
+"""The way a model was trained to be prompted, which its tokenizer's files record."""
+
+from typing import Literal, get_args
+
+from transformers import PreTrainedTokenizerFast
+
+from atom_hf.modeling.prompts import RESPONSE, STORY, leading_ids
+from atom_hf.modeling.prompts import chat_template as headed_template
+
+# "raw" continues text. "prompt" answers a bare prompt, with at most a separator after it.
+PromptFormat = Literal["raw", "prompt", "chat", "story"]
+KEY = "prompt_format"  # in tokenizer_config.json, which adapters and checkpoints have too
+SEPARATOR = "\t"  # one token in any vocabulary and, unlike a line break, seldom inside a cell
+
+
+def prompt_format(tokenizer: PreTrainedTokenizerFast) -> PromptFormat:
+    """As recorded or, for a model that was trained elsewhere, as its chat template suggests."""
+    if (recorded := tokenizer.init_kwargs.get(KEY)) in get_args(PromptFormat):
+        return recorded
+    if not tokenizer.chat_template:
+        return "raw"
+    return "story" if is_story_template(tokenizer.get_chat_template()) else "chat"
+
+
+def record_prompt_format(
+    tokenizer: PreTrainedTokenizerFast, trained: PromptFormat, template: str | None
+) -> None:
+    tokenizer.init_kwargs[KEY] = trained
+    if not tokenizer.chat_template or template != tokenizer.get_chat_template():
+        tokenizer.chat_template = template
+
+
+def chat_template_of(tokenizer: PreTrainedTokenizerFast) -> str:
+    """The template that prompts the model as it was trained. Every export uses this one."""
+    if prompt_format(tokenizer) == "raw" or not tokenizer.chat_template:
+        return bare_template(tokenizer)
+    return str(tokenizer.get_chat_template())
+
+
+def is_story_template(template: str) -> bool:
+    return repr(STORY) in template
+
+
+def story_template(tokenizer: PreTrainedTokenizerFast) -> str:
+    return _opening(tokenizer) + headed_template(STORY)
+
+
+def instruction_template(tokenizer: PreTrainedTokenizerFast) -> str:
+    """For conversations, where the model has no template of its own."""
+    return _opening(tokenizer) + headed_template(RESPONSE)
+
+
+def bare_template(tokenizer: PreTrainedTokenizerFast, separator: str = "") -> str:
+    """Each prompt as it is written, and then the separator."""
+    return _opening(tokenizer) + (
+        "{% for message in messages %}"
+        "{% if message.role == 'assistant' %}{{ message.content + eos_token }}"
+        "{% elif message.role == 'system' %}{{ message.content + '\\n' }}"
+        f"{{% else %}}{{{{ message.content + {separator!r} }}}}"
+        "{% endif %}{% endfor %}"
+    )
+
+
+def _opening(tokenizer: PreTrainedTokenizerFast) -> str:
+    """`apply_chat_template` adds no BOS token, so the template writes the one that others get."""
+    tokens = tokenizer.convert_ids_to_tokens(leading_ids(tokenizer))
+    return "".join(f"{{{{ {token!r} }}}}" for token in tokens)

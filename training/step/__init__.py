@@ -1,1 +1,0 @@
-"""The arithmetic of one training step: forward pass, loss and optimizer."""
