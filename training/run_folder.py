@@ -23,7 +23,7 @@ from atom_hf.training.progress import LOG
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
 RECORD = "run.json"
 RECIPE = "recipe.yaml"
 STAGING = ".final"
