@@ -2,13 +2,15 @@
 
 import logging
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from atom_hf.cli.options import add_command
-from atom_hf.exporting import DTYPES, Finish, convert
+from atom_hf.exporting import DTYPES, convert
 from atom_hf.formats.foreign import ASSUMED, READING_OPTIONS
 from atom_hf.formats.roles import CHOICES
+from atom_hf.hub.card import describe_copy
 
 logger = logging.getLogger(__name__)
 
@@ -28,12 +30,9 @@ def add_to(commands: Any) -> None:
 
 def _convert(options: Namespace) -> None:
     reading = {name: value for name in READING_OPTIONS if (value := getattr(options, name))}
-    trust, finish = options.trust_remote_code, _card_writer(options.source)
+    trust, finish = (
+        options.trust_remote_code,
+        partial(describe_copy, Path(options.source).expanduser()),
+    )
     convert(options.source, options.output, options.dtype, trust, finish, **reading)
     logger.info(f"Saved the model to {options.output}.")
-
-
-def _card_writer(source: str) -> Finish:
-    from atom_hf.training.run_folder import RunFolder  # slow to import
-
-    return RunFolder(Path(source).expanduser()).describe_copy

@@ -2,11 +2,13 @@
 
 import logging
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from atom_hf.cli.options import add_command
-from atom_hf.exporting import TOLERANCES, Finish, export_gguf, export_llama
+from atom_hf.exporting import TOLERANCES, export_gguf, export_llama
+from atom_hf.hub.card import describe_copy
 
 logger = logging.getLogger(__name__)
 
@@ -22,12 +24,6 @@ def add_to(commands: Any) -> None:
 
 
 def _export(options: Namespace) -> None:
-    finish = _card_writer(options.model)
+    finish = partial(describe_copy, Path(options.model).expanduser())
     EXPORTS[options.format](options.model, options.output, options.quantize, finish)
     logger.info(f"Exported the model to {options.output}.")
-
-
-def _card_writer(source: str) -> Finish:
-    from atom_hf.training.run_folder import RunFolder  # slow to import
-
-    return RunFolder(Path(source).expanduser()).describe_copy

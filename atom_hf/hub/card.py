@@ -1,6 +1,8 @@
 """Writes a model card from a run's record, and knows whether someone has edited it since."""
 
+import logging
 import re
+import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,9 @@ from atom_hf.files import digest
 from atom_hf.formats.configs import BUNDLED
 from atom_hf.modeling.generation import generate_text
 from atom_hf.modeling.prompts import STORY, chat_template, story_prompt
+from atom_hf.run_record import read_recipe, read_record
+
+logger = logging.getLogger(__name__)
 
 CARD = "README.md"
 CURVE = "loss.png"
@@ -128,3 +133,18 @@ def write_card(model: Any, tokenizer: Any, run: Run, gguf_files: tuple[str, ...]
         code=_code,
     )
     return stamped(text)
+
+
+def describe_copy(source: Path, folder: Path, model: Any, tokenizer: Any) -> None:
+    """Gives a converted or exported copy of a run's model a card with the run's results."""
+    try:
+        record, recipe = read_record(source), read_recipe(source)
+    except ValueError as error:
+        logger.info(f"Writing no model card, since the run's record cannot be read: {error}")
+        return
+    if record and record["finished"] and recipe:
+        gguf_files = tuple(file.name for file in folder.glob("*.gguf"))
+        text = write_card(model, tokenizer, Run(record, recipe, is_copy=True), gguf_files)
+        (folder / CARD).write_text(text, encoding="utf-8", newline="\n")
+        if (source / CURVE).exists():
+            shutil.copyfile(source / CURVE, folder / CURVE)
