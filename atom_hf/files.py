@@ -12,6 +12,17 @@ from tempfile import TemporaryDirectory
 
 from atom_hf.modeling.errors import AtomError
 
+INCOMING = ".incoming"
+
+
+def current_folder(folder: Path) -> Path:
+    """Where a folder's model is whole.
+
+    While a run's files replace an earlier run's, and after a crash in that moment, this is the
+    hidden folder that they are copied from.
+    """
+    return folder / INCOMING if (folder / INCOMING).is_dir() else folder
+
 
 def flush_to_disk(files: Iterable[Path]) -> None:
     for path in files:
@@ -60,10 +71,11 @@ def digest(*values: object) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()
 
 
+def digest_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def digest_files(files: Iterable[Path]) -> str:
     """A name for the files' content, whatever they are called and wherever they lie."""
-    parts = []
-    for path in files:
-        with path.open("rb") as file:
-            parts.append(hashlib.file_digest(file, "sha256").hexdigest())
-    return digest(*parts)
+    return digest(*map(digest_file, files))

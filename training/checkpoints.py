@@ -4,35 +4,45 @@ import json
 import logging
 import math
 import re
-import shutil
 import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from types import FrameType
 
 import torch
-from accelerate import PartialState
 from accelerate.utils import reduce
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from atom_hf.files import flush_to_disk, write_whole
+from atom_hf.files import write_whole
 from atom_hf.modeling.errors import AtomError
+from atom_hf.training.manifest import STAGING, Manifest, matches, move_in, remove_unchanged, seal
+from atom_hf.training.trainer import AtomTrainer
 
 logger = logging.getLogger(__name__)
 
-# Written last. It lists every file's size, so a torn or partly copied folder is not resumed.
 MANIFEST = "complete.json"
 SECONDS_BETWEEN_SAVES = 300
 SECONDS_AT_RISK = 30  # of training, should saving the final model fail
 
 
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the run, which saved a checkpoint first."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal_number)
+        self.signal_number = signal_number
+
+
 def checkpoint_folders(run: Path) -> list[Path]:
-    """Oldest first."""
+    """Oldest first. A folder that is only named like a checkpoint is not one."""
     found = [
-        path for path in run.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)
+        path
+        for path in run.glob("checkpoint-*")
+        if re.fullmatch(r"checkpoint-\d+", path.name)
+        and ((path / MANIFEST).exists() or (path / "trainer_state.json").exists())
     ]
     return sorted(found, key=step_of)
 
@@ -41,16 +51,78 @@ def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("checkpoint-"))
 
 
-def is_complete(checkpoint: Path) -> bool:
+def _manifest(checkpoint: Path) -> Manifest:
     try:
-        sizes = json.loads((checkpoint / MANIFEST).read_text())
-        return all((checkpoint / name).stat().st_size == size for name, size in sizes.items())
-    except (FileNotFoundError, ValueError):
-        return False
+        return dict(json.loads((checkpoint / MANIFEST).read_bytes()))
+    except (FileNotFoundError, TypeError, ValueError):
+        return {}
+
+
+def damaged_file(checkpoint: Path) -> Path | None:
+    """A file that is missing or has changed since the checkpoint was saved."""
+    if not (manifest := _manifest(checkpoint)):
+        return checkpoint / MANIFEST
+    files = {checkpoint / name: entry for name, entry in manifest.items()}
+    return next((file for file, entry in files.items() if not matches(file, entry)), None)
+
+
+def checkpoint_to_resume(run: Path) -> Path | None:
+    """The newest whole one. If there are only damaged ones, the run does not start over them."""
+    damaged = []
+    for checkpoint in reversed(checkpoint_folders(run)):
+        if not (file := damaged_file(checkpoint)):
+            return checkpoint
+        logger.warning(f"Passing over {checkpoint.name}: {file.name} is missing or has changed.")
+        damaged.append(file)
+    if damaged:
+        raise AtomError(
+            f"The run cannot resume, since {damaged[0]} is missing or has changed. Restore that "
+            "file, or move the checkpoints away to train from the start."
+        )
+    return None
+
+
+def remove_checkpoint(checkpoint: Path) -> None:
+    """Leaves the files that someone has added or edited."""
+    if not checkpoint.is_symlink() and (manifest := _manifest(checkpoint)):
+        remove_unchanged(checkpoint, manifest)
+        (checkpoint / MANIFEST).unlink()
+        with suppress(OSError):  # not empty
+            checkpoint.rmdir()
+
+
+class CheckpointingTrainer(AtomTrainer):
+    """The Trainer writes a checkpoint in place. This one's appears only once it is whole."""
+
+    def _save_checkpoint(self, model: torch.nn.Module, trial: object) -> None:
+        run, name = Path(self.args.output_dir), f"checkpoint-{self.state.global_step}"
+        self.args.output_dir = str(run / STAGING)
+        try:
+            super()._save_checkpoint(model, trial)
+        finally:
+            self.args.output_dir = str(run)
+        _locate_best(self.state, run)
+        self.accelerator.wait_for_everyone()
+        if self.args.should_save:
+            staged = run / STAGING / name
+            write_whole(staged / MANIFEST, json.dumps(seal(staged), indent=1))
+            remove_checkpoint(run / name)  # a damaged one, which this run passed over
+            move_in(staged, run / name)
+        self.accelerator.wait_for_everyone()
+
+    def _load_scaler(self, checkpoint: str | None) -> None:
+        if self.accelerator.scaler is not None:  # a run begun in fp16 may go on without it
+            super()._load_scaler(checkpoint)
+
+
+def _locate_best(state: TrainerState, run: Path) -> None:
+    """The state names the best checkpoint by the path where it was written."""
+    if state.best_model_checkpoint:
+        state.best_model_checkpoint = str(run / Path(state.best_model_checkpoint).name)
 
 
 class Checkpointer(TrainerCallback):
-    """Saves on a timer and on a signal, seals each checkpoint, and never saves a diverged model."""
+    """Saves on a timer and on a signal, removes old checkpoints, and stops a run that diverges."""
 
     def __init__(self, keep: int, timed: bool) -> None:
         self.keep, self.timed = keep, timed
@@ -60,7 +132,7 @@ class Checkpointer(TrainerCallback):
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
-        def ask_to_stop(number: int, frame: Any) -> None:
+        def ask_to_stop(number: int, frame: FrameType | None) -> None:
             if self.signal == number == signal.SIGINT:
                 raise KeyboardInterrupt
             self.signal = number
@@ -74,7 +146,22 @@ class Checkpointer(TrainerCallback):
             for number, handler in before.items():
                 signal.signal(number, handler)
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
+    def on_train_begin(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        **unused: object,
+    ) -> None:
+        _locate_best(state, Path(args.output_dir))
+
+    def on_step_end(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        **unused: object,
+    ) -> None:
         patience = SECONDS_BETWEEN_SAVES
         if state.global_step == state.max_steps:
             patience = min(patience, SECONDS_AT_RISK)
@@ -94,7 +181,12 @@ class Checkpointer(TrainerCallback):
             control.should_log = True  # so that the loss is checked first
 
     def on_log(
-        self, args: Any, state: Any, control: Any, logs: dict[str, Any], **unused: Any
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        logs: dict[str, float],
+        **unused: object,
     ) -> None:
         # Under fp16 an infinite gradient is routine: the scaler skips that step.
         for name in ("loss",) if args.fp16 else ("loss", "grad_norm"):
@@ -104,17 +196,17 @@ class Checkpointer(TrainerCallback):
                     "and kept its earlier checkpoints. Try a lower --learning_rate."
                 )
 
-    def on_save(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
-        PartialState().wait_for_everyone()
-        if args.should_save:
-            run = Path(args.output_dir)
-            folder = run / f"checkpoint-{state.global_step}"
-            files = [path for path in folder.rglob("*") if path.is_file() and path.name != MANIFEST]
-            flush_to_disk(files)
-            sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
-            write_whole(folder / MANIFEST, json.dumps(sizes, indent=1))
-            # Only now, with the new one safe, do old ones go.
-            for old in checkpoint_folders(run)[: -self.keep] if self.keep > 0 else ():
-                if old.name != Path(state.best_model_checkpoint or "").name:
-                    shutil.rmtree(old)
+    def on_save(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        **unused: object,
+    ) -> None:
+        if args.should_save and self.keep > 0:
+            folders = checkpoint_folders(Path(args.output_dir))
+            reached = [path for path in folders if step_of(path) <= state.global_step]
+            for old in reached[: -self.keep]:
+                if str(old) != state.best_model_checkpoint:
+                    remove_checkpoint(old)
         self.saved_at = time.monotonic()

@@ -3,18 +3,18 @@
 import json
 import logging
 import math
+import os
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from tqdm import tqdm
-from transformers import TrainerCallback
+from tqdm.auto import tqdm
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from atom_hf.files import write_whole
-from atom_hf.hub.card import CURVE
 
 logger = logging.getLogger(__name__)
 
@@ -27,20 +27,31 @@ class Progress(TrainerCallback):
         self.folder, self.tokens_seen = folder, tokens_seen
         self.first_tokens, self.shown = 0, -math.inf
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
+    def on_train_begin(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        **unused: object,
+    ) -> None:
         # From the checkpoint's history, so that steps lost in a crash are not logged twice.
         write_whole(self.folder / LOG, "".join(map(_line, state.log_history)))
         self.first_step, self.began = state.global_step, time.monotonic()
         self.bar = tqdm(
             total=state.max_steps,
             initial=state.global_step,
-            bar_format="{bar:20} {desc}",
-            disable=args.disable_tqdm or not sys.stderr.isatty(),
+            bar_format="{bar} {desc}",  # a notebook puts its widget in place of exactly "{bar}"
+            disable=args.disable_tqdm or None,  # None: shown in a terminal or a notebook
             leave=False,
         )
 
     def on_log(
-        self, args: Any, state: Any, control: Any, logs: dict[str, Any], **unused: Any
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        logs: dict[str, float],
+        **unused: object,
     ) -> None:
         entry, step = state.log_history[-1], state.global_step
         entry["time"] = round(time.time(), 3)
@@ -66,24 +77,56 @@ class Progress(TrainerCallback):
                 logger.info(status)
                 self.shown = now
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
+    def on_train_end(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        **unused: object,
+    ) -> None:
         self.bar.close()
 
 
-def _line(entry: dict[str, Any]) -> str:
-    return json.dumps(entry) + "\n"
+def _line(entry: dict[str, float]) -> str:
+    """JSON has no NaN or infinity, so those are written as null."""
+    finite = {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in entry.items()
+    }
+    return json.dumps(finite) + "\n"
 
 
-def draw_curve(folder: Path) -> None:
-    from matplotlib.figure import Figure  # slow to import, and needed only at the end
+def read_history(folder: Path) -> list[dict[str, float]]:
+    """The log's entries, with NaN for a value that was not finite."""
+    lines = (folder / LOG).read_text().splitlines() if (folder / LOG).exists() else []
+    return [
+        {name: math.nan if value is None else value for name, value in json.loads(line).items()}
+        for line in lines
+    ]
 
-    entries = [json.loads(line) for line in (folder / LOG).read_text().splitlines()]
+
+def draw_curve(history: list[dict[str, float]], file: Path) -> None:
+    _import_matplotlib()  # slow, and needed only at the end
+    from matplotlib.figure import Figure
+
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     for name, label, style in (("loss", "training", "-"), ("eval_loss", "validation", "o")):
-        if points := [(entry["step"], entry[name]) for entry in entries if name in entry]:
+        if points := [(entry["step"], entry[name]) for entry in history if name in entry]:
             axes.plot(*np.transpose(points), style, label=label, linewidth=1)
     axes.set(xlabel="step", ylabel="loss (nats per token)")
     axes.grid(alpha=0.3)
     axes.legend()
-    figure.savefig(folder / CURVE, dpi=110)
+    figure.savefig(file, dpi=110)
+
+
+def _import_matplotlib() -> None:
+    """Its import fails if MPLBACKEND names a backend that only a notebook's kernel has."""
+    if "matplotlib" in sys.modules or not (backend := os.environ.pop("MPLBACKEND", None)):
+        return
+    try:
+        import matplotlib
+    finally:
+        os.environ["MPLBACKEND"] = backend
+    with suppress(ValueError):
+        matplotlib.rcParams["backend"] = backend  # as the import would have, for the user's plots

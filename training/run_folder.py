@@ -1,159 +1,198 @@
-"""The output folder: whose it is, what it records, and how the final model lands in it."""
+"""One run's folder: what it records, which files are the run's, and how its model gets there."""
 
 import json
 import logging
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
 
-from atom_hf import modeling
-from atom_hf.files import flush_to_disk, write_whole
+from atom_hf.files import digest_file, write_whole
 from atom_hf.formats.adapters import BASE_COPY
 from atom_hf.hub import card
-from atom_hf.loading import MODEL_FILES
 from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.strict_loading import read_json
-from atom_hf.training.checkpoints import checkpoint_folders, is_complete
+from atom_hf.run_record import FORMAT, RECIPE, RECORD, read_recipe, read_record
+from atom_hf.training.checkpoints import checkpoint_folders, remove_checkpoint
+from atom_hf.training.manifest import (
+    STAGING,
+    Manifest,
+    config_last,
+    file_names,
+    matches,
+    remove_unchanged,
+    seal,
+)
 from atom_hf.training.progress import LOG
+
+__all__ = ["FORMAT", "RunFolder"]
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 2
-RECORD = "run.json"
-RECIPE = "recipe.yaml"
-STAGING = ".final"
-CODE = tuple(file.name for file in Path(modeling.__file__).parent.glob("[!_]*.py"))
-WRITTEN = (*MODEL_FILES, *CODE, RECORD, RECIPE, LOG, card.CURVE, BASE_COPY, "checkpoint-[0-9]*")
+FORMAT_1_SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 50, "max_new_tokens": 400}
 
 
+@dataclass(frozen=True)
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    """Every change is recorded before it is made, so a run may be killed at any point.
 
-    def record(self) -> dict[str, Any] | None:
-        if not (self.path / RECORD).exists():
-            return None
-        record = read_json(self.path / RECORD)
-        if not isinstance(record, dict) or not record.keys() >= {"identity", "format"}:
-            return None
-        if record["format"] > FORMAT:
-            raise AtomError(f"{self.path} was written by a newer atom-hf. Upgrade to open it.")
-        return record
+    In the record, "files" is the manifest of the model's files. "finished" says that they are in
+    place, and "pending" that training is over but moving them or writing the card is not.
+    """
 
-    def _recipe(self) -> dict[str, Any]:
-        is_there = self.record() and (self.path / RECIPE).exists()
-        return dict(yaml.safe_load((self.path / RECIPE).read_bytes()) or {}) if is_there else {}
+    path: Path
+
+    @property
+    def staged_model(self) -> Path:
+        return self.path / STAGING / "model"
+
+    def record(self) -> dict[str, Any]:
+        """Empty if the folder is not a run's."""
+        return read_record(self.path) or {}
+
+    def recipe(self) -> dict[str, Any]:
+        return read_recipe(self.path)
+
+    def update(self, **changes: object) -> None:
+        write_whole(self.path / RECORD, json.dumps(self.record() | changes, indent=2))
+
+    def write_recipe(self, recipe: dict[str, Any]) -> None:
+        write_whole(self.path / RECIPE, yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True))
+
+    def has_work(self) -> bool:
+        record = self.record()
+        has_model = record.get("finished") or record.get("pending")
+        return bool(has_model or (record and checkpoint_folders(self.path)))
+
+    def is_interrupted(self) -> bool:
+        record = self.record()
+        return self.has_work() and (record.get("pending") or not record["finished"])
 
     def revisions(self) -> dict[str, str]:
         """The commits of this run's hub data sets, so that it resumes offline and on the same."""
-        recipe, kinds = self._recipe(), ("tokenizer_data", "eval_data", "data")
+        recipe, kinds = self.recipe(), ("tokenizer_data", "eval_data", "data")
         sources = [source for kind in kinds for source in recipe.get(kind, ())]
         return {source["path"]: source["revision"] for source in sources if "revision" in source}
 
     def moments(self) -> str | None:
         """How a run under way stores AdamW's state, which no new default or machine changes."""
-        return self._recipe().get("moments", "fp32") if checkpoint_folders(self.path) else None
+        return self.recipe().get("moments", "fp32") if checkpoint_folders(self.path) else None
 
-    def refuse_strangers(self, overwrite: bool) -> None:
-        """The check that needs no data, so that it can come before the slow part."""
-        if self.path.is_file():
-            raise AtomError(f"--output_dir {self.path} is a file.")
-        if self.record():
-            return
-        for pattern in WRITTEN if overwrite else ("[!.]*",):
-            if stranger := min(self.path.glob(pattern), default=None):
-                mend = "move it away" if overwrite else "pass --overwrite to write among them"
+    def manifest(self) -> Manifest:
+        record = self.record()
+        if isinstance(files := record.get("files", []), dict):
+            return files
+        # Format 1 recorded only names.
+        names = [*files, card.CURVE] if files else []
+        if record.get("keeps_base"):
+            ours = ("*.py", "*config.json", "tokenizer.json", "model.safetensors", "*.jinja")
+            base = self.path / BASE_COPY
+            found = [file for pattern in (*ours, card.CARD) for file in base.glob(pattern)]
+            names += [f"{BASE_COPY}/{file.name}" for file in found]
+        return {name: self._digest_if_unedited(self.path / name) for name in names}
+
+    def _digest_if_unedited(self, file: Path) -> str:
+        """Format 1 wrote its record last, and chose no sampling settings but the Atom card's."""
+        if not file.is_file():
+            return ""
+        seconds_newer = file.stat().st_mtime - (self.path / RECORD).stat().st_mtime
+        is_edited = seconds_newer > 2  # FAT keeps times to two seconds
+        if file.name == "generation_config.json" and not is_edited:
+            incidental = ("_token_id", "transformers_version", "_from_model_config", "use_cache")
+            config = read_json(file)
+            chosen = {
+                key: config[key] for key in config if config[key] and not key.endswith(incidental)
+            }
+            is_edited = chosen not in ({}, FORMAT_1_SAMPLING)
+        return "" if is_edited and file.suffix != ".safetensors" else digest_file(file)
+
+    def refuse_foreign_files(self, names: Iterable[str] = ()) -> None:
+        """Before a new model takes these names, and the place of the model that is here."""
+        manifest = self.manifest()
+        for name in sorted({*names, *manifest} - {card.CURVE}):
+            if (file := self.path / name).exists() and not matches(file, manifest.get(name)):
+                cause = "has been edited" if name in manifest else "is not this run's"
                 raise AtomError(
-                    f"{self.path} holds files that are not this run's (such as {stranger.name}). "
-                    f"Choose another --output_dir, or {mend}."
+                    f"{file} {cause}, and is in the new model's way. Choose another --output_dir, "
+                    "or move it away and run the same command."
                 )
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / ".lock")
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            raise AtomError(f"Another process is training in {self.path}.") from None
-        try:
-            yield
-        finally:
-            lock.release()
-
-    def claim(self, record: dict[str, Any], recipe: dict[str, Any], overwrite: bool) -> None:
-        """Makes the folder this run's, leaving only checkpoints that it can resume from."""
-        earlier = self.record()
-        if earlier and not overwrite:
-            old, new = earlier["identity"], record["identity"]
-            changed = [name for name in sorted(old | new) if old.get(name) != new.get(name)]
-            has_work = earlier["finished"] or checkpoint_folders(self.path)
-            if changed and has_work:
-                details = [f"{name} was {old.get(name)}, now {new.get(name)}" for name in changed]
-                raise AtomError(
-                    f"{self.path} holds a different run: {'; '.join(details[:4])}. Choose another "
-                    "--output_dir, or pass --overwrite to replace it."
-                )
-            if not changed:
-                if not all((self.path / name).exists() for name in earlier.get("files", ())):
-                    self.update(finished=False)
-                    earlier["finished"] = False
-                for checkpoint in checkpoint_folders(self.path):
-                    if not earlier["finished"] and not is_complete(checkpoint):
-                        shutil.rmtree(checkpoint)
-                return
-        self._clear(earlier or {})
+    def start(self, record: dict[str, Any], recipe: dict[str, Any]) -> None:
+        self.path.mkdir(exist_ok=True)
+        self.clear()
         write_whole(self.path / RECORD, json.dumps(record, indent=2))
-        write_whole(self.path / RECIPE, yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True))
+        self.write_recipe(recipe)
 
-    def _clear(self, earlier: dict[str, Any]) -> None:
-        """Removes an earlier run or model, and nothing else."""
-        for checkpoint in checkpoint_folders(self.path):
-            shutil.rmtree(checkpoint)
-        if earlier.get("keeps_base"):
-            shutil.rmtree(self.path / BASE_COPY, ignore_errors=True)
-        for pattern in (*MODEL_FILES, LOG, card.CURVE, *earlier.get("files", ())):
-            for file in self.path.glob(Path(pattern).name):
-                file.unlink()
-
-    def update(self, **changes: Any) -> None:
-        write_whole(self.path / RECORD, json.dumps((self.record() or {}) | changes, indent=2))
-
-    def describe(self, model: Any, tokenizer: Any, results: dict[str, Any]) -> None:
-        """Writes the model card, unless the one there is the user's."""
-        if card.is_replaceable(self.path / card.CARD):
-            run = card.Run((self.record() or {}) | {"results": results}, self._recipe())
-            write_whole(self.path / card.CARD, card.write_card(model, tokenizer, run))
-        else:
-            logger.info(f"Keeping your {card.CARD}, which does not know this run's results.")
-
-    def describe_copy(self, folder: Path, model: Any, tokenizer: Any) -> None:
-        """Gives a converted or exported copy of this run's model a card with the run's results."""
-        try:
-            record, recipe = self.record(), self._recipe()
-        except (ValueError, yaml.YAMLError) as error:
-            logger.info(f"Writing no model card, since the run's record cannot be read: {error}")
+    def clear(self) -> None:
+        """Removes what the run wrote, except the record, which the next run's replaces."""
+        if not self.record():
             return
-        if record and record["finished"] and recipe:
-            gguf_files = tuple(file.name for file in folder.glob("*.gguf"))
-            run = card.Run(record, recipe, is_copy=True)
-            write_whole(folder / card.CARD, card.write_card(model, tokenizer, run, gguf_files))
-            if (self.path / card.CURVE).exists():
-                shutil.copyfile(self.path / card.CURVE, folder / card.CURVE)
+        remove_unchanged(self.path, self.manifest())
+        for checkpoint in checkpoint_folders(self.path):
+            remove_checkpoint(checkpoint)
+        if card.is_replaceable(self.path / card.CARD):
+            (self.path / card.CARD).unlink(missing_ok=True)
+        for name in (LOG, RECIPE):
+            (self.path / name).unlink(missing_ok=True)
+        self.clear_staging()
 
-    def land(self, results: dict[str, Any]) -> None:
-        """Moves the staged model in. The config goes last: until then the folder does not load."""
-        files = sorted(
-            (self.path / STAGING).iterdir(),
-            key=lambda file: file.name in ("config.json", "adapter_config.json"),
-        )
-        flush_to_disk(files)
-        for file in files:
-            file.replace(self.path / file.name)
-        (self.path / STAGING).rmdir()
-        self.update(finished=True, results=results, files=[file.name for file in files])
+    def clear_staging(self) -> None:
+        if (self.path / STAGING).exists():
+            shutil.rmtree(self.path / STAGING)
+
+    def staging_path(self, name: str) -> Path:
+        (self.path / STAGING).mkdir(exist_ok=True)
+        return self.path / STAGING / name
+
+    def add(self, staged: Path) -> None:
+        """Moves in the files of a staging folder, which become the run's."""
+        self.update(files={**self.manifest(), **seal(staged)})
+        self._move_in(staged)
+
+    def _move_in(self, staged: Path) -> None:
+        for name in config_last(file_names(staged)):
+            (self.path / name).parent.mkdir(exist_ok=True)
+            (staged / name).replace(self.path / name)
+
+    def keep_base(self, model: Path) -> None:
+        """Copies an adapter's base model into the folder."""
+        if not (self.path / BASE_COPY / "config.json").exists():
+            staged = self.staging_path("copy")
+            shutil.copytree(model, staged / BASE_COPY, copy_function=shutil.copyfile)
+            self.refuse_foreign_files(file_names(staged))
+            self.add(staged)
+
+    def commit_model(self, results: dict[str, float]) -> None:
+        """Accepts the staged model. From here on, the run needs no more training."""
+        manifest = self.manifest()
+        base = {name: manifest[name] for name in manifest if name.startswith(f"{BASE_COPY}/")}
+        # A run that was finished once may still have some of that model's files.
+        remove_unchanged(self.path, {name: manifest[name] for name in manifest.keys() - base})
+        self.update(files={**base, **seal(self.staged_model)}, results=results, pending=True)
+        self.move_model_in()
+
+    def move_model_in(self) -> None:
+        if (record := self.record()).get("pending") and not record["finished"]:
+            self.refuse_foreign_files()
+            self._move_in(self.staged_model)
+            self.update(finished=True)
+
+    def missing_files(self) -> list[str]:
+        """Those that have gone from a finished run's model."""
+        record = self.record()
+        names = record.get("files", ()) if record["finished"] else ()
+        return [name for name in names if name != card.CURVE and not (self.path / name).exists()]
+
+    def reopen(self, missing: list[str]) -> None:
+        """Lets a finished run whose weights are gone go on from a checkpoint."""
+        lost_weights = any(name.endswith(".safetensors") and "/" not in name for name in missing)
+        if not (lost_weights and checkpoint_folders(self.path)):
+            raise AtomError(
+                f"{self.path} holds this run, finished, but {missing[0]} is missing. Restore that "
+                "file, or pass --overwrite to train again."
+            )
+        self.refuse_foreign_files()
+        self.update(files=self.manifest(), finished=False, pending=False)

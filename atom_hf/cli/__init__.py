@@ -32,14 +32,32 @@ def main(arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     with plain_errors():
         if arguments and arguments[0] in TRAINING:
-            from atom_hf.training.harness import train  # the Trainer is slow to import
-
-            train(arguments[0], arguments[1:])
+            _train(arguments[0], arguments[1:])
         else:
             options, unknown = _parser().parse_known_args(arguments)
             if unknown:
                 raise unknown_flag(unknown[0], options.flags)
             options.run(options)
+
+
+def _train(task: str, arguments: Sequence[str]) -> None:
+    # The Trainer is slow to import.
+    from atom_hf.training.checkpoints import Interrupted
+    from atom_hf.training.harness import train
+    from atom_hf.training.inputs import preview_inputs, with_default_inputs
+    from atom_hf.training.settings import parse_settings
+
+    settings = parse_settings(task, arguments)
+    if settings.preview:
+        print(preview_inputs(with_default_inputs(settings)))
+        return
+    try:
+        run = train(settings)
+    except Interrupted as stop:
+        sys.exit(128 + stop.signal_number)
+    if run.sample is not None:
+        print("A sample:", file=sys.stderr)
+        print(run.sample)
 
 
 @cache

@@ -73,7 +73,7 @@ def test_checkpoints_come_by_the_clock_and_a_damaged_one_is_not_trusted(
     kept = checkpoints.checkpoint_folders(tmp_path / "run")
     assert [path.name for path in kept] == ["checkpoint-2", "checkpoint-3"]
     (kept[1] / "optimizer.pt").unlink()
-    assert [checkpoints.is_complete(path) for path in kept] == [True, False]
+    assert [checkpoints.damaged_file(path) for path in kept] == [None, kept[1] / "optimizer.pt"]
 
 
 def test_a_non_finite_loss_stops_the_run_before_anything_bad_is_saved(refusal, commands, tmp_path):
