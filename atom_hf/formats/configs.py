@@ -11,6 +11,7 @@ from huggingface_hub.utils import HFValidationError, validate_repo_id
 from safetensors import safe_open
 from transformers import GenerationConfig
 
+from atom_hf.files import current_folder
 from atom_hf.modeling.configuration_atom import PUBLISHED_KEYS
 from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.strict_loading import find_file, read_json, weight_files
@@ -22,7 +23,7 @@ BUNDLED_FOLDER = Path(__file__).parents[1] / BUNDLED
 def locate(source: str | Path, role: str = "", **options: Any) -> str:
     """A local path or a well-formed repo id. With the hub out of reach, a repo's cached copy."""
     if (path := Path(source).expanduser()).exists():
-        return str(path)
+        return str(current_folder(path))
     if source == BUNDLED:
         return str(BUNDLED_FOLDER)
     try:
