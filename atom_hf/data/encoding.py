@@ -10,7 +10,7 @@ from atom_hf.data.documents import Passage
 from atom_hf.data.examples import Example
 from atom_hf.modeling.prompts import leading_ids, open_sequence
 
-STRESSED = 2
+WEIGHTED = STRESSED = 2
 
 
 class Labelled(NamedTuple):
