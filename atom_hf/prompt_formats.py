@@ -11,6 +11,12 @@ from atom_hf.modeling.prompts import chat_template as headed_template
 PromptFormat = Literal["raw", "prompt", "chat", "story"]
 KEY = "prompt_format"  # in tokenizer_config.json, which adapters and checkpoints have too
 SEPARATOR = "\t"  # one token in any vocabulary and, unlike a line break, seldom inside a cell
+# A reply in our templates. Its marks tell transformers which tokens are the assistant's.
+UNMARKED_REPLY = "{% if message.role == 'assistant' %}{{ message.content + eos_token }}"
+REPLY = (
+    "{% if message.role == 'assistant' %}"
+    "{% generation %}{{ message.content + eos_token }}{% endgeneration %}"
+)
 
 
 def prompt_format(tokenizer: PreTrainedTokenizerFast) -> PromptFormat:
@@ -34,7 +40,7 @@ def chat_template_of(tokenizer: PreTrainedTokenizerFast) -> str:
     """The template that prompts the model as it was trained. Every export uses this one."""
     if prompt_format(tokenizer) == "raw" or not tokenizer.chat_template:
         return bare_template(tokenizer)
-    return str(tokenizer.get_chat_template())
+    return str(tokenizer.get_chat_template()).replace(UNMARKED_REPLY, REPLY)  # from format 1
 
 
 def is_story_template(template: str) -> bool:
@@ -53,8 +59,7 @@ def instruction_template(tokenizer: PreTrainedTokenizerFast) -> str:
 def bare_template(tokenizer: PreTrainedTokenizerFast, separator: str = "") -> str:
     """Each prompt as it is written, and then the separator."""
     return _opening(tokenizer) + (
-        "{% for message in messages %}"
-        "{% if message.role == 'assistant' %}{{ message.content + eos_token }}"
+        f"{{% for message in messages %}}{REPLY}"
         "{% elif message.role == 'system' %}{{ message.content + '\\n' }}"
         f"{{% else %}}{{{{ message.content + {separator!r} }}}}"
         "{% endif %}{% endfor %}"

@@ -10,14 +10,12 @@ from gguf import GGMLQuantizationType as Kind
 from gguf import TokenType
 
 from atom_hf.formats.llama import chat_template_of
+from atom_hf.formats.pre_tokenizers import llama_cpp_name
 from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.generation import end_tokens
 from atom_hf.modeling.prompts import leading_ids
 from atom_hf.modeling.sampling import Sampling
 
-BYTES = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
-# llama.cpp splits text by rules of its own, chosen by name. These two are ours exactly.
-SPLITTERS = {"gpt-2": [BYTES], "smollm": [{"type": "Digits", "individual_digits": True}, BYTES]}
 BPE_EXTRAS = ("dropout", "continuing_subword_prefix", "end_of_word_suffix", "ignore_merges")
 
 
@@ -65,7 +63,7 @@ def write_gguf(model: Any, tokenizer: Any, path: Path, precision: str) -> None:
 def _add_tokenizer(writer: Any, model: Any, tokenizer: Any) -> None:
     parts, leading = json.loads(tokenizer.backend_tokenizer.to_str()), leading_ids(tokenizer)
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(_splitter(parts, leading))
+    writer.add_tokenizer_pre(_splitter(tokenizer, parts, leading))
     # Rows of the embedding that no token uses still need a name.
     tokens = [f"[PAD{index}]" for index in range(model.config.vocab_size)]
     kinds = [TokenType.UNUSED] * len(tokens)
@@ -90,19 +88,15 @@ def _add_tokenizer(writer: Any, model: Any, tokenizer: Any) -> None:
     writer.add_chat_template(chat_template_of(tokenizer))
 
 
-def _splitter(parts: dict[str, Any], leading: list[int]) -> str:
+def _splitter(tokenizer: Any, parts: dict[str, Any], leading: list[int]) -> str:
     """llama.cpp's name for the pre-tokenizer, provided that it would give the same ids."""
-    bpe, first = parts["model"], parts["pre_tokenizer"] or {}
-    stages = [
-        {key: value for key, value in stage.items() if key != "trim_offsets"}
-        for stage in first.get("pretokenizers", [first])
-    ]
+    bpe, name = parts["model"], llama_cpp_name(tokenizer.backend_tokenizer.pre_tokenizer)
     picky = ("single_word", "lstrip", "rstrip")
     faults = {
         "is not a plain BPE": bpe["type"] != "BPE" or any(map(bpe.get, BPE_EXTRAS)),
         "has no merges": not bpe.get("merges"),
         "normalises its text": parts["normalizer"],
-        "adds a space or splits text in its own way": stages not in SPLITTERS.values(),
+        "adds a space or splits text in its own way": not name,
         "puts several tokens before a text": len(leading) > 1,
         "strips around added tokens": any(t[key] for t in parts["added_tokens"] for key in picky),
     }
@@ -111,7 +105,7 @@ def _splitter(parts: dict[str, Any], leading: list[int]) -> str:
             f"llama.cpp would give other token ids, because this tokenizer {' and '.join(found)}. "
             "Use --format llama. Tokenizers from `atom-hf tokenizer` export to GGUF."
         )
-    return next(name for name, rule in SPLITTERS.items() if rule == stages)
+    return str(name)
 
 
 def modelfile(model: Any, tokenizer: Any, gguf_name: str) -> str:
