@@ -12,6 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import atom_hf
 from atom_hf.formats.configs import BUNDLED_FOLDER
+from atom_hf.hub import card
+from atom_hf.training import harness
 from tests.support import ROOT, logged, record_of
 
 FORMAT_1 = ROOT / "tests" / "fixtures" / "format-1"
@@ -116,10 +118,11 @@ def runs(commands, standard, monkeypatch):
 def test_an_overwriting_run_may_be_killed_at_any_point(
     cli, runs, kill_points, tmp_path, monkeypatch, old, new
 ):
-    # Drawing takes longer than these runs do.
-    monkeypatch.setattr(
-        "atom_hf.training.harness.draw_curve", lambda history, file: file.write_text("curve")
-    )
+    # These take longer than the runs do.
+    monkeypatch.setattr(harness, "draw_curve", lambda history, file: file.write_text("curve"))
+    monkeypatch.setattr(harness, "sample", lambda *given: "sample")
+    monkeypatch.setattr(card, "write_card", lambda *given: card.stamped("card"))
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     run = tmp_path / "run"
     cli(*runs[old], "--output_dir", run)
     add_users_files(run)
@@ -132,13 +135,15 @@ def test_an_overwriting_run_may_be_killed_at_any_point(
     assert before[0] != after[0] and stock_before and stock_after
     assert ("base/config.json" in unbroken) == (new == "adapter")
 
-    is_new, trained_again = [], []
+    is_new, trained_again, visible = [], [], None
     for state in states:
         restore(state, run)
         loaded = behaviour(*atom_hf.load(run))
         assert loaded in (before, after)
         is_new.append(loaded == after)
-        assert stock_behaviour(run) in (stock_before, stock_after, None)
+        previous, visible = visible, {name: state[name] for name in state if name[0] != "."}
+        if visible != previous:
+            assert stock_behaviour(run) in (stock_before, stock_after, None)
         assert all(state[name] == b"mine" for name in USERS_FILES)
         trained_again.append("step 2/2" in cli(*command).err)
         assert model_files(run) == unbroken

@@ -22,6 +22,9 @@ def test_two_processes_match_one(cli, commands, tmp_path, kind):
         shape = json.loads((tmp_path / "shape.json").read_text()) | {"tie_word_embeddings": False}
         (tmp_path / "shape.json").write_text(json.dumps(shape))
         launch = ("--gradient_checkpointing", "--per_device_train_batch_size", 1)
+    elif kind == "sft":  # over an earlier run
+        cli(task, *flags, "--max_steps", 1, "--output_dir", tmp_path / "two")
+        launch = ("--overwrite",)
     done = python(
         *("-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", 2),
         *("--main_process_port", free_port(), ROOT / "training" / f"{task}.py", *flags, *EXACT),
