@@ -1,105 +1,161 @@
 """`convert` and `export`. Each result is read back and checked, and appears whole or not at all."""
 
 import logging
-from collections.abc import Callable
-from contextlib import redirect_stderr
-from io import StringIO
+from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
 
 from atom_hf.files import new_file, new_folder
 from atom_hf.formats.adapters import merge_adapter
 from atom_hf.formats.configs import is_stock, locate, read_config
+from atom_hf.formats.gguf_file import read_gguf, write_gguf
 from atom_hf.formats.llama import write_llama
+from atom_hf.formats.modelfile import modelfile
 from atom_hf.formats.scoring import PASSAGE
+from atom_hf.hub.card import describe_copy
 from atom_hf.loading import load
+from atom_hf.model_source import ModelSource, stored_model
 from atom_hf.modeling.errors import AtomError
+from atom_hf.prompt_formats import prompt_format
 
 logger = logging.getLogger(__name__)
 
+FORMATS = ("llama", "gguf")
 # How far the logits may move, as a share of their spread, when the weights are stored so.
 TOLERANCES = {"f32": 1e-4, "f16": 0.01, "bf16": 0.05, "q8_0": 0.1, "q4_0": 0.7}
-DTYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+PRECISIONS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}  # by torch's name
 PROBE = f"Zo\u00eb's 12 foxes  ran \U0001f98a!\n{PASSAGE[:200]}"
 
-# Is given the finished folder, before it appears, and its model and tokenizer as read back.
-Finish = Callable[[Path, Any, Any], None]
+
+@dataclass(frozen=True)
+class ExportResult:
+    path: Path  # the new folder, or the GGUF file
+    files: tuple[Path, ...]  # all that were written
 
 
-class _Original:
-    """A model with any adapter merged, and the logits that it had before that."""
+def convert(
+    source: ModelSource,
+    output: str | Path,
+    *,
+    dtype: Literal["float32", "float16", "bfloat16"] | torch.dtype = "float32",
+    trust_remote_code: bool = False,
+    rope: Literal["half", "interleaved"] | None = None,
+    gate: Literal["first", "second"] | None = None,
+    qkv: Literal["stacked", "by-head"] | None = None,
+    rms_norm_eps: float | None = None,
+    rope_theta: float | None = None,
+) -> ExportResult:
+    """Writes any model that `load` reads as a new standard folder, with an adapter merged.
 
-    def __init__(self, source: str, **options: Any) -> None:
-        model, self.tokenizer = load(source, **options)
+    `trust_remote_code` runs the source's own model code, and requires the same logits of it. The
+    keywords after that say how to read a foreign layout, as they do for `load`.
+    """
+    output, dtype_name = Path(output).expanduser(), str(dtype).removeprefix("torch.")
+    _check_choice("dtype", dtype_name, *PRECISIONS)
+    given = {
+        "rope": rope,
+        "gate": gate,
+        "qkv": qkv,
+        "rms_norm_eps": rms_norm_eps,
+        "rope_theta": rope_theta,
+    }
+    layout = {name: value for name, value in given.items() if value is not None}
+    with stored_model(source) as place, new_folder(output) as staging:
+        if layout and is_stock(locate(place), read_config(locate(place))):
+            raise AtomError(f"{place} is in the standard layout: leave out --{min(layout)}.")
+        reference = _Reference(place, **layout)
+        if trust_remote_code:
+            _compare_with_its_code(reference)
+        if prompt_format(reference.tokenizer) == "raw":
+            reference.tokenizer.chat_template = None  # format 1 gave every model a template
+        reference.model.to(getattr(torch, dtype_name)).save_pretrained(staging)
+        reference.tokenizer.save_pretrained(staging)
+        _finish_folder(reference, staging, PRECISIONS[dtype_name])
+    return ExportResult(output, tuple(sorted(output.iterdir())))
+
+
+def export(
+    source: ModelSource,
+    output: str | Path,
+    *,
+    format: Literal["llama", "gguf"] = "gguf",
+    quantize: Literal["f32", "f16", "bf16", "q8_0", "q4_0"] = "f32",
+) -> ExportResult:
+    """Writes a new folder that holds a stock Llama, or model.gguf and an Ollama Modelfile.
+
+    For GGUF, `output` may also be NAME.gguf, which gets NAME.Modelfile beside it.
+    """
+    output, precision = Path(output).expanduser(), str(quantize).lower()
+    _check_choice("format", format, *FORMATS)
+    _check_choice("quantize", precision, *TOLERANCES)
+    with stored_model(source) as place:
+        if format == "llama":
+            export_llama(place, output, precision)
+        elif output.suffix.lower() == ".gguf":
+            return ExportResult(output, _export_gguf_file(place, output, precision))
+        else:
+            _export_gguf_folder(place, output, precision)
+    return ExportResult(output, tuple(sorted(output.iterdir())))
+
+
+def _check_choice(name: str, value: str, *choices: str) -> None:
+    if value not in choices:
+        raise AtomError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+
+
+class _Reference:
+    """The source model with any adapter merged, and the logits that it had before that."""
+
+    def __init__(self, source: str, **layout: Any) -> None:
+        model, self.tokenizer = load(source, **layout)
         self.source = source
         self.ids = self._ids(self.tokenizer)[: model.config.max_position_embeddings]
-        self.logits, self.model = self.logits_of(model), merge_adapter(model)
+        self.logits = self._logits(model)
+        self.model = merge_adapter(model)
 
     @staticmethod
-    def _ids(tokenizer: Any) -> list[int]:
+    def _ids(tokenizer: PreTrainedTokenizerFast) -> list[int]:
         return list(tokenizer.encode(PROBE, add_special_tokens=False, verbose=False))
 
     @torch.no_grad()
-    def logits_of(self, model: Any) -> Tensor:
+    def _logits(self, model: PreTrainedModel) -> Tensor:
         output = model.eval()(torch.tensor([self.ids]))
         if isinstance(output, dict):
             return output["logits"]
         return output if isinstance(output, Tensor) else output[0]
 
-    def distance(self, logits: Tensor) -> float:
+    def distance(self, model: PreTrainedModel) -> float:
+        """The RMS difference of a model's logits from these, as a share of their spread."""
+        logits = self._logits(model)
         expected = self.logits[:, -logits.shape[1] :]  # some model code gives only the last
         if logits.shape != expected.shape:
             return torch.inf
         return float((logits - expected).square().mean().sqrt() / expected.std(-1).mean())
 
-    def check(self, precision: str, model: Any, tokenizer: Any = None) -> None:
-        same_ids = tokenizer is None or self._ids(tokenizer) == self._ids(self.tokenizer)
-        if not (same_ids and self.distance(self.logits_of(model)) <= TOLERANCES[precision]):
-            what = "logits" if same_ids else "token ids"
+    def check_logits(self, model: PreTrainedModel, precision: str) -> None:
+        if not self.distance(model) <= TOLERANCES[precision]:  # NaN fails too
             raise AtomError(
-                f"As {precision}, {self.source} gives other {what}. Nothing was written."
+                f"As {precision}, {self.source} gives other logits. Nothing was written."
             )
 
-    def check_folder(self, precision: str, folder: Path, finish: Finish | None) -> None:
-        self.check(precision, *(written := load(folder)))
-        if finish:
-            finish(folder, *written)
+    def check_ids(self, tokenizer: PreTrainedTokenizerFast) -> None:
+        if self._ids(tokenizer) != self._ids(self.tokenizer):
+            raise AtomError(f"Saved, {self.source} gives other token ids. Nothing was written.")
 
 
-def convert(
-    source: str,
-    output: Path,
-    dtype: str = "float32",
-    trust_remote_code: bool = False,
-    finish: Finish | None = None,
-    **reading: Any,
-) -> None:
-    """Translates the layout and merges an adapter, giving a standard folder."""
-    with new_folder(output) as staging:
-        if reading and is_stock(locate(source), read_config(locate(source))):
-            raise AtomError(f"{source} is in the standard layout: leave out --{min(reading)}.")
-        original = _Original(source, **reading)
-        if trust_remote_code:
-            _compare_with_its_code(original)
-        original.model.to(getattr(torch, dtype)).save_pretrained(staging)
-        original.tokenizer.save_pretrained(staging)
-        original.check_folder(DTYPES[dtype], staging, finish)
-
-
-def _compare_with_its_code(original: _Original) -> None:
-    source = locate(original.source)
+def _compare_with_its_code(reference: _Reference) -> None:
+    source = locate(reference.source)
     if "AutoModelForCausalLM" not in read_config(source).get("auto_map", {}):
         raise AtomError(f"{source} has no model code of its own. Leave out --trust_remote_code.")
     try:
         theirs = AutoModelForCausalLM.from_pretrained(
             source, trust_remote_code=True, use_safetensors=True, dtype=torch.float32
         )
-        distance = original.distance(original.logits_of(theirs))
+        distance = reference.distance(theirs)
     except Exception as error:  # someone else's code may raise anything
         raise AtomError(
             f"The model code of {source} does not run here ({type(error).__name__}: {error}). "
@@ -113,42 +169,51 @@ def _compare_with_its_code(original: _Original) -> None:
     logger.info(f"Its own code gives the same logits, to {distance:.1g} of their spread.")
 
 
-def export_llama(source: str, output: Path, precision: str, finish: Finish | None = None) -> None:
-    dtypes = {short: name for name, short in DTYPES.items()}
+def _finish_folder(reference: _Reference, folder: Path, precision: str) -> None:
+    model, tokenizer = load(folder)
+    reference.check_ids(tokenizer)
+    reference.check_logits(model, precision)
+    describe_copy(reference.source, folder, model, tokenizer)
+
+
+def export_llama(source: str, output: Path, precision: str) -> None:
+    dtypes = {short: getattr(torch, name) for name, short in PRECISIONS.items()}
     if precision not in dtypes:
         raise AtomError(f"--format llama takes {', '.join(dtypes)}. For {precision}, use gguf.")
     with new_folder(output) as staging:
-        original = _Original(source)
-        model = original.model.to(getattr(torch, dtypes[precision]))
-        write_llama(model, original.tokenizer, staging)
-        original.check_folder(precision, staging, finish)
+        reference = _Reference(source)
+        write_llama(reference.model.to(dtypes[precision]), reference.tokenizer, staging)
+        _finish_folder(reference, staging, precision)
 
 
-def export_gguf(source: str, output: Path, precision: str, finish: Finish | None = None) -> None:
-    """Writes model.gguf and Modelfile in a folder or, given NAME.gguf, NAME.Modelfile beside it."""
-    if output.suffix.lower() == ".gguf":
-        with new_file(output.with_suffix(".Modelfile")) as recipe, new_file(output) as file:
-            _write_gguf(source, file, recipe, precision)
+def _export_gguf_folder(source: str, output: Path, precision: str) -> None:
+    with new_folder(output) as staging:
+        reference = _Reference(source)
+        _write_checked_gguf(reference, staging / "model.gguf", precision)
+        _write_modelfile(reference, staging / "Modelfile", "model.gguf")
+        describe_copy(source, staging, reference.model, reference.tokenizer)
+
+
+def _export_gguf_file(source: str, output: Path, precision: str) -> tuple[Path, ...]:
+    beside = output.with_suffix(".Modelfile")
+    with new_file(output) as staging:
+        reference = _Reference(source)
+        _write_checked_gguf(reference, staging, precision)
+        _write_modelfile(reference, beside, output.name)
+    return tuple(file for file in (output, beside) if file.exists())
+
+
+def _write_checked_gguf(reference: _Reference, file: Path, precision: str) -> None:
+    write_gguf(reference.model, reference.tokenizer, file, precision)
+    reference.check_logits(read_gguf(file), precision)
+
+
+def _write_modelfile(reference: _Reference, file: Path, gguf_name: str) -> None:
+    if text := modelfile(reference.model, reference.tokenizer, gguf_name):
+        with new_file(file) as staging:
+            staging.write_text(text, encoding="utf-8", newline="\n")
     else:
-        with new_folder(output) as staging:
-            written = _write_gguf(source, staging / "model.gguf", staging / "Modelfile", precision)
-            if finish:
-                finish(staging, *written)
-
-
-def _write_gguf(source: str, file: Path, recipe: Path, precision: str) -> tuple[Any, Any]:
-    from atom_hf.formats.gguf_file import modelfile, write_gguf  # slow to import
-
-    original = _Original(source)
-    write_gguf(original.model, original.tokenizer, file, precision)
-    recipe.write_text(modelfile(original.model, original.tokenizer, file.name), encoding="utf-8")
-    original.check(precision, model := read_gguf(file))
-    return model, original.tokenizer
-
-
-def read_gguf(file: Path) -> Any:
-    """Through transformers' own reader, which shares no code with our writer."""
-    with TemporaryDirectory() as alone:  # or it would take an adapter beside the file for its own
-        Path(alone, file.name).symlink_to(file.resolve())
-        with redirect_stderr(StringIO()):  # its progress bar heeds no setting
-            return LlamaForCausalLM.from_pretrained(alone, gguf_file=file.name, dtype=torch.float32)
+        logger.warning(
+            "Writing no Modelfile: this chat template does more than put fixed text around each "
+            "message, so Ollama would prompt the model differently. llama.cpp runs it as it is."
+        )

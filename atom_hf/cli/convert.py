@@ -2,15 +2,13 @@
 
 import logging
 from argparse import Namespace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from atom_hf.cli.options import add_command
-from atom_hf.exporting import DTYPES, convert
+from atom_hf.exporting import PRECISIONS, convert
 from atom_hf.formats.foreign import ASSUMED, READING_OPTIONS
 from atom_hf.formats.roles import CHOICES
-from atom_hf.hub.card import describe_copy
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +17,7 @@ def add_to(commands: Any) -> None:
     parser = add_command(commands, "convert", "write any layout as a standard folder", _convert)
     parser.add_argument("source", help="a folder or repo id; a LoRA adapter is merged")
     parser.add_argument("output", type=Path)
-    parser.add_argument("--dtype", choices=DTYPES, default="float32")
+    parser.add_argument("--dtype", choices=PRECISIONS, default="float32")
     summary = "run the source's own model code, and compare logits with it"
     parser.add_argument("--trust_remote_code", action="store_true", help=summary)
     for name, choices in CHOICES.items():
@@ -29,10 +27,7 @@ def add_to(commands: Any) -> None:
 
 
 def _convert(options: Namespace) -> None:
-    reading = {name: value for name in READING_OPTIONS if (value := getattr(options, name))}
-    trust, finish = (
-        options.trust_remote_code,
-        partial(describe_copy, Path(options.source).expanduser()),
-    )
-    convert(options.source, options.output, options.dtype, trust, finish, **reading)
-    logger.info(f"Saved the model to {options.output}.")
+    names = ("dtype", "trust_remote_code", *READING_OPTIONS)
+    keywords = {name: getattr(options, name) for name in names}
+    result = convert(options.source, options.output, **keywords)
+    logger.info(f"Saved the model to {result.path}.")

@@ -3,6 +3,8 @@
 from argparse import Namespace
 from typing import Any
 
+from tqdm import tqdm
+
 from atom_hf.cli.options import add_command
 from atom_hf.hub.upload import upload
 
@@ -19,6 +21,17 @@ def add_to(commands: Any) -> None:
 
 
 def _upload(options: Namespace) -> None:
-    print(
-        upload(options.model, options.repo_id, options.public, options.dry_run, options.base_model)
+    result = upload(
+        options.model,
+        options.repo_id,
+        public=options.public,
+        dry_run=options.dry_run,
+        base_model=options.base_model,
     )
+    if not options.dry_run:
+        print(result.url)
+        return
+    print(f"Would send to {options.repo_id} ({'public' if options.public else 'private'}):")
+    for name, size in result.files.items():
+        print(f"{tqdm.format_sizeof(size, 'B'):>8}  {name}")
+    print(f"\n{result.card}")

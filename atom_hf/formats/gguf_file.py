@@ -1,34 +1,38 @@
-"""Writes a model as GGUF for llama.cpp, and an Ollama Modelfile for it."""
+"""Writes a model as GGUF, for llama.cpp and Ollama, and reads such a file back."""
 
 import json
+from collections.abc import Iterator
+from contextlib import redirect_stderr
+from io import StringIO
 from pathlib import Path
-from typing import Any
 
 import gguf
 import numpy as np
-from gguf import GGMLQuantizationType as Kind
-from gguf import TokenType
+import torch
+from gguf import GGMLQuantizationType, TokenType
+from transformers import AutoTokenizer, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from atom_hf.formats.llama import chat_template_of
 from atom_hf.formats.pre_tokenizers import llama_cpp_name
 from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.generation import end_tokens
 from atom_hf.modeling.prompts import leading_ids
-from atom_hf.modeling.sampling import Sampling
+from atom_hf.prompt_formats import KEY, chat_template_of, prompt_format
 
 BPE_EXTRAS = ("dropout", "continuing_subword_prefix", "end_of_word_suffix", "ignore_merges")
+PROMPT_FORMAT = f"atom_hf.{KEY}"
 
 
-def write_gguf(model: Any, tokenizer: Any, path: Path, precision: str) -> None:
-    config, kind = model.config, Kind[precision.upper()]
+def write_gguf(
+    model: LlamaForCausalLM, tokenizer: PreTrainedTokenizerFast, path: Path, precision: str
+) -> None:
+    config, quantization = model.config, GGMLQuantizationType[precision.upper()]
     unusual = config.attention_bias or config.mlp_bias or config.hidden_act != "silu"
     if unusual or config.rope_parameters["rope_type"] != "default":
         raise AtomError("GGUF is written only for Llamas with SiLU, plain RoPE and no biases.")
     writer = gguf.GGUFWriter(path, "llama")
     _add_tokenizer(writer, model, tokenizer)
-    writer.add_file_type(
-        gguf.LlamaFileType[f"{'ALL' if kind == Kind.F32 else 'MOSTLY'}_{kind.name}"]
-    )
+    file_type = "ALL_F32" if precision == "f32" else f"MOSTLY_{quantization.name}"
+    writer.add_file_type(gguf.LlamaFileType[file_type])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(config.max_position_embeddings)
@@ -41,29 +45,75 @@ def write_gguf(model: Any, tokenizer: Any, path: Path, precision: str) -> None:
         add(config.head_dim)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, parameter in model.named_parameters():  # a tied head is listed once
-        values, stored = parameter.detach().float().numpy(), kind
-        if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp's RoPE pairs neighbours
-            halves = values.reshape(-1, 2, config.head_dim // 2, values.shape[1])
-            values = halves.swapaxes(1, 2).reshape(values.shape)
-        if kind == Kind.Q4_0 and "proj" not in name:
-            stored = Kind.Q8_0  # as llama.cpp's own quantiser spares the output matrix
-        if values.shape[-1] % gguf.GGML_QUANT_SIZES[stored][0]:
-            stored = Kind.F16
-        stored = Kind.F32 if values.ndim == 1 else stored
-        data = gguf.quantize(np.ascontiguousarray(values), stored)
-        writer.add_tensor(str(names.get_name(name, [".weight"])), data, raw_dtype=stored)
+    for name, values in _tensors(model):
+        tensor_type = _tensor_type(name, values, quantization)
+        writer.add_tensor(name, gguf.quantize(values, tensor_type), raw_dtype=tensor_type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
 
 
-def _add_tokenizer(writer: Any, model: Any, tokenizer: Any) -> None:
+def read_gguf(file: Path) -> LlamaForCausalLM:
+    """Through transformers' own reader, which shares no code with our writer.
+
+    The file must not lie beside an adapter, which that reader would apply to it.
+    """
+    with redirect_stderr(StringIO()):  # its progress bar heeds no setting
+        return LlamaForCausalLM.from_pretrained(
+            file.parent, gguf_file=file.name, dtype=torch.float32
+        )
+
+
+def read_gguf_tokenizer(file: Path) -> PreTrainedTokenizerFast:
+    tokenizer = AutoTokenizer.from_pretrained(file.parent, gguf_file=file.name)
+    if recorded := gguf.GGUFReader(file).get_field(PROMPT_FORMAT):
+        tokenizer.init_kwargs[KEY] = recorded.contents()
+    return tokenizer
+
+
+def is_export_of(file: Path, model: LlamaForCausalLM) -> bool:
+    """Whether quantising the model's weights again gives exactly the file's tensors."""
+    try:
+        stored = {tensor.name: tensor for tensor in gguf.GGUFReader(file).tensors}
+        return all(
+            gguf.quantize(values, stored[name].tensor_type).tobytes() == stored[name].data.tobytes()
+            for name, values in _tensors(model)
+        )
+    except (IndexError, KeyError, ValueError, NotImplementedError, gguf.QuantError):
+        return False  # damaged, of another shape, or in a type that only llama.cpp writes
+
+
+def _tensors(model: LlamaForCausalLM) -> Iterator[tuple[str, np.ndarray]]:
+    """The weights under llama.cpp's names and in its order of rows. A tied head is left out."""
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
+    for name, parameter in model.named_parameters():
+        values = parameter.detach().float().numpy()
+        if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp's RoPE pairs neighbours
+            halves = values.reshape(-1, 2, model.config.head_dim // 2, values.shape[1])
+            values = halves.swapaxes(1, 2).reshape(values.shape)
+        yield str(names.get_name(name, [".weight"])), np.ascontiguousarray(values)
+
+
+def _tensor_type(
+    name: str, values: np.ndarray, quantization: GGMLQuantizationType
+) -> GGMLQuantizationType:
+    block_size = gguf.GGML_QUANT_SIZES[quantization][0]
+    if values.ndim == 1:
+        return GGMLQuantizationType.F32
+    if values.shape[-1] % block_size:
+        return GGMLQuantizationType.F16
+    if quantization == GGMLQuantizationType.Q4_0 and not name.startswith("blk."):
+        return GGMLQuantizationType.Q8_0  # as llama.cpp's own quantiser spares the output matrix
+    return quantization
+
+
+def _add_tokenizer(
+    writer: gguf.GGUFWriter, model: LlamaForCausalLM, tokenizer: PreTrainedTokenizerFast
+) -> None:
     parts, leading = json.loads(tokenizer.backend_tokenizer.to_str()), leading_ids(tokenizer)
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(_splitter(tokenizer, parts, leading))
+    writer.add_tokenizer_pre(_pre_tokenizer_name(tokenizer))
     # Rows of the embedding that no token uses still need a name.
     tokens = [f"[PAD{index}]" for index in range(model.config.vocab_size)]
     kinds = [TokenType.UNUSED] * len(tokens)
@@ -86,10 +136,12 @@ def _add_tokenizer(writer: Any, model: Any, tokenizer: Any) -> None:
         if (token := getattr(tokenizer, f"{role}_token_id")) is not None:
             getattr(writer, f"add_{role}_token_id")(token)
     writer.add_chat_template(chat_template_of(tokenizer))
+    writer.add_string(PROMPT_FORMAT, prompt_format(tokenizer))
 
 
-def _splitter(tokenizer: Any, parts: dict[str, Any], leading: list[int]) -> str:
+def _pre_tokenizer_name(tokenizer: PreTrainedTokenizerFast) -> str:
     """llama.cpp's name for the pre-tokenizer, provided that it would give the same ids."""
+    parts, leading = json.loads(tokenizer.backend_tokenizer.to_str()), leading_ids(tokenizer)
     bpe, name = parts["model"], llama_cpp_name(tokenizer.backend_tokenizer.pre_tokenizer)
     picky = ("single_word", "lstrip", "rstrip")
     faults = {
@@ -106,30 +158,3 @@ def _splitter(tokenizer: Any, parts: dict[str, Any], leading: list[int]) -> str:
             "Use --format llama. Tokenizers from `atom-hf tokenizer` export to GGUF."
         )
     return str(name)
-
-
-def modelfile(model: Any, tokenizer: Any, gguf_name: str) -> str:
-    turn = [{"role": "user", "content": "\ue000"}]
-    frame = tokenizer.apply_chat_template(
-        turn, chat_template=chat_template_of(tokenizer), add_generation_prompt=True, tokenize=False
-    )
-    template = "{{ .Prompt }}".join(map(_go_text, frame.split("\ue000")))
-    sampling = Sampling.resolve(model.generation_config, {})
-    parameters = {
-        "num_ctx": model.config.max_position_embeddings,
-        "num_predict": sampling.max_new_tokens,
-        "temperature": sampling.temperature,
-        "top_k": sampling.top_k,
-        "top_p": sampling.top_p,
-        "repeat_penalty": sampling.repetition_penalty,
-    }
-    lines = [f"FROM ./{gguf_name}", f'TEMPLATE """{template}"""']
-    return (
-        "\n".join(lines + [f"PARAMETER {name} {value}" for name, value in parameters.items()])
-        + "\n"
-    )
-
-
-def _go_text(text: str) -> str:
-    """Text that neither a Go template nor the Modelfile's quotes take for their own."""
-    return text.translate({ord("{"): "{{ `{` }}", ord('"'): '{{ `"` }}'})

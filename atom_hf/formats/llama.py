@@ -2,23 +2,17 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 from tokenizers import Tokenizer, processors
+from transformers import LlamaForCausalLM, PreTrainedTokenizerFast
 
 from atom_hf.formats.tokenizer_files import SPELLINGS
 from atom_hf.modeling.prompts import leading_ids
 from atom_hf.modeling.strict_loading import read_json
-
-# For a model that learned no template: a chat is just text to go on from.
-PLAIN_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
+from atom_hf.prompt_formats import KEY, chat_template_of, prompt_format
 
 
-def chat_template_of(tokenizer: Any) -> str:
-    return str(tokenizer.get_chat_template()) if tokenizer.chat_template else PLAIN_TEMPLATE
-
-
-def write_llama(model: Any, tokenizer: Any, folder: Path) -> None:
+def write_llama(model: LlamaForCausalLM, tokenizer: PreTrainedTokenizerFast, folder: Path) -> None:
     model.save_pretrained(folder)
     for code in folder.glob("*.py"):
         code.unlink()
@@ -43,10 +37,14 @@ def write_llama(model: Any, tokenizer: Any, folder: Path) -> None:
         "model_input_names": ["input_ids", "attention_mask"],
         "model_max_length": model.config.max_position_embeddings,
         "clean_up_tokenization_spaces": False,
+        "pad_token": tokenizer.pad_token or tokenizer.eos_token,
+        "padding_side": "left",  # so that each prompt of a batch ends where generation starts
+        KEY: prompt_format(tokenizer),
     }
     _write_json(folder / "tokenizer_config.json", settings)
-    (folder / "chat_template.jinja").write_text(chat_template_of(tokenizer), encoding="utf-8")
+    template = chat_template_of(tokenizer)
+    (folder / "chat_template.jinja").write_text(template, encoding="utf-8", newline="\n")
 
 
-def _write_json(path: Path, value: dict[str, Any]) -> None:
+def _write_json(path: Path, value: dict[str, object]) -> None:
     path.write_text(json.dumps(value, indent=2, sort_keys=True) + "\n")

@@ -1,55 +1,81 @@
 """Gathers what an upload may send, and proves that it works alone."""
 
 import json
+import logging
+import re
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import LlamaForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
 from transformers.dynamic_module_utils import get_relative_import_files
 
-from atom_hf.exporting import read_gguf
-from atom_hf.formats.adapters import BASE_COPY, BASE_RECORD, find_base
+from atom_hf.formats.adapters import BASE_COPY, BASE_RECORD, find_base, merge_adapter
 from atom_hf.formats.configs import BUNDLED, BUNDLED_FOLDER, is_standard, read_config
-from atom_hf.hub.card import CARD, CURVE, PLACEHOLDER, Run, stamped, unedited_text, write_card
+from atom_hf.formats.gguf_file import is_export_of, read_gguf, read_gguf_tokenizer
+from atom_hf.hub.card import CARD, CURVE, Run, write_card
+from atom_hf.hub.card_edits import for_repo, stub_metadata, with_defaults
 from atom_hf.loading import MODEL_FILES, load
 from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.generation import generate_text
 from atom_hf.modeling.strict_loading import read_json, weight_files
 
+logger = logging.getLogger(__name__)
+
 ADAPTER = "adapter_config.json"
-EXTRAS = (CARD, "LICENSE", CURVE, BASE_RECORD, "*.gguf", "Modelfile", "*.Modelfile")
+WEIGHTS_INDEX = "model.safetensors.index.json"
+EXTRAS = ("LICENSE", CURVE, BASE_RECORD, "*.gguf", "Modelfile", "*.Modelfile")
+
+
+@dataclass(frozen=True)
+class Bundle:
+    files: dict[str, Path]  # by name, without the card
+    card: str
+    is_card_short: bool  # whether it was written only now, from the model alone
+    model: LlamaForCausalLM | None  # with any adapter merged; None if there are only GGUF files
 
 
 def gather(
     source: Path, staging: Path, repo_id: str, base_model: str | None, offline: bool
-) -> list[Path]:
-    """Copies the allowed files into an empty folder, with a card, and returns them."""
-    if source.is_file():
-        files = [source, *source.parent.glob(f"{source.stem}.Modelfile")]
-    else:
-        files = [file for pattern in (*MODEL_FILES, *EXTRAS) for file in source.glob(pattern)]
-        files += _code_of(source)
-    for file in files:
-        if file.is_file() and not file.name.startswith("."):
-            shutil.copyfile(file, staging / file.name)
-    gguf_files = tuple(sorted(file.name for file in staging.glob("*.gguf")))
+) -> Bundle:
+    """Copies the allowed files into an empty folder, runs the model from there, and adds a card."""
+    has_weights = (source / ADAPTER).exists() or (source / "config.json").exists()
     try:
-        model, tokenizer = _open(source, staging, gguf_files, base_model, offline)
-        generate_text(model, tokenizer, "Once upon a time", max_new_tokens=4)
+        for file in _allowed_files(source):
+            shutil.copyfile(file, staging / file.name)
+        if has_weights or not any(staging.glob("*.gguf")):
+            model, tokenizer = _open_weights(source, staging, base_model, offline)
+        else:
+            model, tokenizer = _open_gguf_files(staging)
+        generate_text(model, tokenizer, "Once upon a time", max_new_tokens=4, temperature=0)
+        short_card = write_card(model, tokenizer, Run(), None if has_weights else staging)
+        card = read_card(source / CARD) if (source / CARD).is_file() else ""
+        if (stub := stub_metadata(card)) is not None:
+            card = with_defaults(short_card, stub)
+        card = with_defaults(card, {"base_model": base_model} if base_model else {})
+        card = for_repo(card, repo_id)
     except (ValueError, SyntaxError) as error:
         reason = str(error).replace(str(staging), str(source))
         raise AtomError(f"Nothing was sent. {reason}") from error
-    card = staging / CARD
-    if not card.exists():
-        card.write_text(write_card(model, tokenizer, Run(), gguf_files), encoding="utf-8")
-    if text := unedited_text(card.read_text("utf-8", "replace")):
-        if base_model and "\nbase_model:" not in text:
-            text = text.replace("---\n", f"---\nbase_model: {base_model}\n", 1)
-        card.write_text(stamped(text.replace(PLACEHOLDER, repo_id)), encoding="utf-8")
+    merged = merge_adapter(model) if has_weights else None
+    for file in _stale_files(staging, merged):
+        logger.warning(f"Leaving out {file.name}, which was not made from these weights.")
+        file.unlink()
+    files = {file.name: file for file in sorted(staging.iterdir())}
+    return Bundle(files, card, stub is not None, merged)
+
+
+def read_card(file: Path) -> str:
+    return file.read_bytes().decode("utf-8-sig", "replace")
+
+
+def _allowed_files(source: Path) -> list[Path]:
+    if source.is_file():
+        files = [source, source.with_suffix(".Modelfile")]
     else:
-        card.write_bytes(card.read_bytes().replace(PLACEHOLDER.encode(), repo_id.encode()))
-    return sorted(staging.iterdir())
+        files = [file for pattern in (*MODEL_FILES, *EXTRAS) for file in source.glob(pattern)]
+        files += _code_of(source)
+    return [file for file in files if file.is_file() and not file.name.startswith(".")]
 
 
 def _code_of(source: Path) -> list[Path]:
@@ -58,9 +84,8 @@ def _code_of(source: Path) -> list[Path]:
         return []
     if not is_standard(config := read_config(source)):
         raise AtomError(f"{source} is not a standard folder. Run `atom-hf convert` on it first.")
-    roots = {
-        source / f"{name.partition('.')[0]}.py" for name in config.get("auto_map", {}).values()
-    }
+    modules = {name.partition(".")[0] for name in config.get("auto_map", {}).values()}
+    roots = [source / f"{module}.py" for module in modules]
     try:
         return [*roots, *(Path(file) for root in roots for file in get_relative_import_files(root))]
     except FileNotFoundError as error:
@@ -69,38 +94,60 @@ def _code_of(source: Path) -> list[Path]:
         ) from error
 
 
-def _open(
-    source: Path, staging: Path, gguf_files: tuple[str, ...], base_model: str | None, offline: bool
-) -> tuple[Any, Any]:
+def _stale_files(staging: Path, model: LlamaForCausalLM | None) -> list[Path]:
+    """Weights that loading passes over, exports of other weights, and Modelfiles of those."""
+    stale = []
+    if model is not None:
+        stem = "adapter_model" if (staging / ADAPTER).exists() else "model"
+        used = [file.name for file in weight_files(staging, stem)]
+        if used != [f"{stem}.safetensors"]:
+            used.append(WEIGHTS_INDEX)
+        stale += [file for file in staging.glob("*.safetensors*") if file.name not in used]
+        stale += [file for file in staging.glob("*.gguf") if not is_export_of(file, model)]
+    kept = {file.name for file in staging.glob("*.gguf") if file not in stale}
+    for modelfile in staging.glob("*Modelfile"):
+        named = re.search(r"^FROM +(.*\.gguf)", modelfile.read_text("utf-8", "replace"), re.M)
+        if named and Path(named[1]).name not in kept:
+            stale.append(modelfile)
+    return stale
+
+
+def _open_gguf_files(staging: Path) -> tuple[LlamaForCausalLM, PreTrainedTokenizerFast]:
+    first, *others = sorted(staging.glob("*.gguf"))
+    for file in others:
+        read_gguf(file)  # which raises if it is damaged
+    return read_gguf(first), read_gguf_tokenizer(first)
+
+
+def _open_weights(
+    source: Path, staging: Path, base_model: str | None, offline: bool
+) -> tuple[PreTrainedModel, PreTrainedTokenizerFast]:
     for code in staging.glob("*.py"):
         compile(code.read_bytes(), code.name, "exec")
-    if gguf_files:
-        *_, model = (read_gguf(staging / name) for name in gguf_files)
-        if not any((staging / name).exists() for name in (ADAPTER, "config.json")):
-            return model, AutoTokenizer.from_pretrained(staging, gguf_file=gguf_files[-1])
     if not (staging / ADAPTER).exists():
         return load(staging)
     adapter = read_json(staging / ADAPTER)
     base = find_base(str(source), adapter)
-    if not Path(base).exists():
-        public = base_model or base
-    elif not (public := base_model or _bundled_name(Path(base))):
-        raise AtomError(
-            "This adapter's base model is on this machine only. Upload that and pass --base_model "
-            "OWNER/NAME, or merge the two with `atom-hf convert`."
-        )
+    public_base = base_model or _public_name(base)
 
     def name_base(name: str) -> None:
-        (staging / ADAPTER).write_text(
-            json.dumps(adapter | {"base_model_name_or_path": name}, indent=2)
-        )
+        config = adapter | {"base_model_name_or_path": name}
+        (staging / ADAPTER).write_text(json.dumps(config, indent=2))
 
-    name_base(base if offline else public)  # which loading holds to the weights it was trained on
+    name_base(base if offline else public_base)  # loading checks that it has the right weights
     loaded = load(staging, local_files_only=offline)
-    name_base(public)
+    name_base(public_base)
     return loaded
 
 
-def _bundled_name(base: Path) -> str:
+def _public_name(base: str) -> str:
+    """The name by which others can get an adapter's base model."""
+    if not Path(base).exists():
+        return base
     ours, theirs = (weight_files(folder)[0] for folder in (BUNDLED_FOLDER, base))
-    return BUNDLED if base.name == BASE_COPY and ours.read_bytes() == theirs.read_bytes() else ""
+    if Path(base).name == BASE_COPY and ours.read_bytes() == theirs.read_bytes():
+        return BUNDLED
+    raise AtomError(
+        "This adapter's base model is on this machine only. Upload that and pass --base_model "
+        "OWNER/NAME, or merge the two with `atom-hf convert`."
+    )

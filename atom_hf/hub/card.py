@@ -1,4 +1,7 @@
-"""Writes a model card from a run's record, and knows whether someone has edited it since."""
+"""Writes a model card from a run's record, and knows whether someone has edited it since.
+
+A card holds nothing that the model wrote, since a model can recite the text that it was trained on.
+"""
 
 import logging
 import re
@@ -9,11 +12,12 @@ from typing import Any
 
 from huggingface_hub import EvalResult, ModelCardData
 from jinja2 import Template
+from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
-from atom_hf.files import digest
+from atom_hf.files import current_folder, digest
 from atom_hf.formats.configs import BUNDLED
-from atom_hf.modeling.generation import generate_text
-from atom_hf.modeling.prompts import STORY, chat_template, story_prompt
+from atom_hf.modeling.errors import AtomError
+from atom_hf.prompt_formats import chat_template_of, prompt_format
 from atom_hf.run_record import read_recipe, read_record
 
 logger = logging.getLogger(__name__)
@@ -21,6 +25,7 @@ logger = logging.getLogger(__name__)
 CARD = "README.md"
 CURVE = "loss.png"
 PLACEHOLDER = "OWNER/NAME"  # until an upload knows the repo id
+LOCAL_DATA = "local-files"  # in place of a path
 STAMP = re.compile(r"(.*)<!-- Written by atom-hf, until it is edited: (\w+) -->\s*", re.DOTALL)
 SHOWN_SETTINGS = (
     "task", "max_steps", "batch_size", "sequence_length", "optimizer", "optim", "moments",
@@ -28,6 +33,13 @@ SHOWN_SETTINGS = (
     "warmup_steps", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm",
     "lora_rank", "lora_alpha", "word_weight", "seed",
 )  # fmt: skip
+# What the usage snippet asks of a model, by its prompt format.
+REQUESTS = {
+    "raw": "Once upon a time",
+    "prompt": "Your prompt",
+    "chat": "Tell me a short story.",
+    "story": "Write a short story.\nWords: run, shiny, happy\nFeatures: Dialogue",
+}
 
 
 @dataclass(frozen=True)
@@ -45,12 +57,101 @@ def stamped(text: str) -> str:
 
 def unedited_text(card: str) -> str | None:
     """A card's text without its stamp, or None if it is the user's."""
-    match = STAMP.fullmatch(card)
+    match = STAMP.fullmatch(card.replace("\r\n", "\n"))
     return match[1] if match and digest(match[1])[:16] == match[2] else None
 
 
 def is_replaceable(path: Path) -> bool:
     return not path.exists() or unedited_text(path.read_text("utf-8", "replace")) is not None
+
+
+def write_card(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerFast,
+    run: Run,
+    folder: Path | None = None,
+) -> str:
+    """The card's text. Given the `folder` that it is for, it tells of GGUF files there."""
+    names = sorted(file.name for file in folder.iterdir()) if folder else []
+    gguf_files = [name for name in names if name.lower().endswith(".gguf")]
+    is_adapter = hasattr(model, "peft_config")
+    library = "gguf" if gguf_files else "peft" if is_adapter else "transformers"
+    request = REQUESTS[prompt_format(tokenizer)]
+    frame = tokenizer.apply_chat_template(
+        [{"role": "user", "content": request}],
+        chat_template=chat_template_of(tokenizer),
+        add_generation_prompt=True,
+        tokenize=False,
+    )
+    base = run.recipe.get("model")
+    is_base_public = base in (None, BUNDLED) or _is_repo(base)
+    source = Path(__file__).with_name("card.md.jinja").read_text(encoding="utf-8")
+    template = Template(source, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True)
+    text = template.render(
+        metadata=_metadata(run, library).to_yaml(),
+        repo=PLACEHOLDER,
+        config=model.config,
+        parameters=model.num_parameters(),
+        is_adapter=is_adapter,
+        gguf_files=gguf_files,
+        has_modelfile=any(name.endswith("Modelfile") for name in names),
+        base=base if is_base_public else "a local model",
+        prompt_format=prompt_format(tokenizer),
+        request=request,
+        frame=frame,
+        record=run.record,
+        is_copy=run.is_copy,
+        results=run.record.get("results", {}),
+        data=[(_data_name(report), report) for report in run.record.get("data", [])],
+        settings={name: run.recipe[name] for name in SHOWN_SETTINGS if name in run.recipe},
+        fenced=_fenced,
+        code=_code,
+    )
+    return stamped(text)
+
+
+def describe_copy(
+    source: str, folder: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerFast
+) -> None:
+    """Gives a converted or exported copy of a run's model a card with the run's results."""
+    run_folder = current_folder(Path(source).expanduser())
+    try:
+        record, recipe = read_record(run_folder), read_recipe(run_folder)
+    except AtomError as error:
+        logger.info(f"Writing no model card, since the run's record cannot be read: {error}")
+        return
+    if record and record["finished"] and recipe:
+        text = write_card(model, tokenizer, Run(record, recipe, is_copy=True), folder)
+        (folder / CARD).write_text(text, encoding="utf-8", newline="\n")
+        if (run_folder / CURVE).exists():
+            shutil.copyfile(run_folder / CURVE, folder / CURVE)
+
+
+def _metadata(run: Run, library: str) -> ModelCardData:
+    reports, results = run.record.get("data", []), run.record.get("results", {})
+    trained_on = [_data_name(report) for report in reports if report["role"] == "train"]
+    validated_on = [_data_name(report) for report in reports if report["role"] != "train"]
+    base = run.recipe["model"] if _is_repo(run.recipe.get("model")) else None
+    metadata = ModelCardData(
+        base_model=base,
+        datasets=sorted(set(trained_on) - {LOCAL_DATA}) or None,
+        license=run.recipe.get("license", "unknown"),
+        library_name=library,
+        pipeline_tag="text-generation",
+        tags=["atom-hf"],
+    )
+    if library == "gguf" and base:
+        metadata["base_model_relation"] = "finetune"  # or the hub lists it as the base, quantised
+    if library != "gguf" and "eval_loss" in results and reports:  # a GGUF file may be quantised
+        name = (validated_on or trained_on)[0]
+        score = EvalResult("text-generation", name, name, "loss", results["eval_loss"])
+        metadata.model_name, metadata.eval_results = PLACEHOLDER, [score]
+    return metadata
+
+
+def _data_name(report: dict[str, Any]) -> str:
+    path = report["source"].get("path")
+    return str(path) if _is_repo(path) else LOCAL_DATA
 
 
 def _is_repo(name: str | None) -> bool:
@@ -65,86 +166,3 @@ def _fenced(text: str) -> str:
 
 def _code(value: object) -> str:
     return "`" + re.sub(r"[`|\s]+", " ", str(value)).strip() + "`"
-
-
-def write_card(model: Any, tokenizer: Any, run: Run, gguf_files: tuple[str, ...] = ()) -> str:
-    """The sample comes from a fixed prompt, so that no row of the data is published."""
-    record, recipe, results = run.record, run.recipe, run.record.get("results", {})
-    reports = record.get("data", [])
-    kinds = {kind for item in reports if item["role"] == "train" for kind in item["counts"]}
-    prompt, prompt_format = "Once upon a time", None
-    if tokenizer.chat_template and (not record or kinds & {"story", "chat"}):
-        turn = [{"role": "user", "content": "Tell me a short story."}]
-        prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
-        if tokenizer.chat_template == chat_template(STORY):
-            prompt = story_prompt(["run", "shiny", "happy"], ["Dialogue"])
-        prompt_format = prompt
-    sampling: dict[str, Any] = {
-        "max_new_tokens": 300 if prompt_format else 80,
-        "temperature": 0.7,
-        "top_k": 50,
-    }
-
-    def name_of(item: dict[str, Any]) -> str:
-        return str(item["source"]["path"]) if _is_repo(item["source"]["path"]) else "local-files"
-
-    start = recipe.get("model")
-    base = start if _is_repo(start) else None
-    is_adapter = hasattr(model, "peft_config")
-    judged = [item for item in reports if item["role"] != "train"] or reports
-    scores = [
-        EvalResult("text-generation", name_of(item), name_of(item), "loss", results["eval_loss"])
-        for item in judged[: "eval_loss" in results and not gguf_files]  # which may be quantised
-    ]
-    metadata = ModelCardData(
-        base_model=base,
-        # Or the hub might list a GGUF file as the base model, quantised.
-        base_model_relation="finetune" if base and gguf_files else None,
-        datasets=sorted({name_of(i) for i in reports if i["role"] == "train"} - {"local-files"})
-        or None,
-        license=recipe.get("license", "unknown"),
-        library_name="gguf" if gguf_files else "peft" if is_adapter else "transformers",
-        pipeline_tag="text-generation",
-        tags=["atom-hf"],
-        model_name=PLACEHOLDER if scores else None,
-        eval_results=scores or None,
-    )
-    source = Path(__file__).with_name("card.md.jinja").read_text(encoding="utf-8")
-    text = Template(
-        source, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
-    ).render(
-        metadata=metadata.to_yaml(),
-        repo=PLACEHOLDER,
-        config=model.config,
-        parameters=model.num_parameters(),
-        is_adapter=is_adapter,
-        gguf_files=gguf_files,
-        base=start if base or start in (None, BUNDLED) else "a local model",
-        prompt=prompt,
-        prompt_format=prompt_format,
-        sampling=sampling,
-        sample=generate_text(model, tokenizer, prompt, seed=0, **sampling),
-        record=record,
-        is_copy=run.is_copy,
-        results=results,
-        data=[(name_of(item), item) for item in reports],
-        settings={name: recipe[name] for name in SHOWN_SETTINGS if name in recipe},
-        fenced=_fenced,
-        code=_code,
-    )
-    return stamped(text)
-
-
-def describe_copy(source: Path, folder: Path, model: Any, tokenizer: Any) -> None:
-    """Gives a converted or exported copy of a run's model a card with the run's results."""
-    try:
-        record, recipe = read_record(source), read_recipe(source)
-    except ValueError as error:
-        logger.info(f"Writing no model card, since the run's record cannot be read: {error}")
-        return
-    if record and record["finished"] and recipe:
-        gguf_files = tuple(file.name for file in folder.glob("*.gguf"))
-        text = write_card(model, tokenizer, Run(record, recipe, is_copy=True), gguf_files)
-        (folder / CARD).write_text(text, encoding="utf-8", newline="\n")
-        if (source / CURVE).exists():
-            shutil.copyfile(source / CURVE, folder / CURVE)

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -9,12 +10,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from tokenizers import normalizers, processors
+from transformers import AutoTokenizer, pipeline
 
 import atom_hf
-from atom_hf import AtomConfig, AtomForCausalLM
+from atom_hf import AtomConfig, AtomError, AtomForCausalLM, prompt_formats
+from atom_hf.exporting import convert, export
 from atom_hf.formats import gguf_file
+from atom_hf.hub.upload import upload
 from atom_hf.training.models import shape_config
-from tests.support import PUBLISHED, SMOLLM2, python, serving
+from tests.support import PUBLISHED, ROOT, SMOLLM2, python, serving
 
 LLAMA_SERVER = shutil.which("llama-server")
 needs_llama_cpp = pytest.mark.skipif(not LLAMA_SERVER, reason="needs llama-server on the PATH")
@@ -86,13 +90,7 @@ def test_each_precision_is_smaller_and_has_a_modelfile(cli, refusal, tmp_path):
         sizes.append(command[2].stat().st_size / 4_458_752)
     assert sizes == pytest.approx([4, 2, 2, 1.06, 0.68], abs=0.05)
     assert "already exists" in refusal(*command)
-    assert (
-        (tmp_path / "q4_0.Modelfile")
-        .read_text()
-        .startswith(
-            'FROM ./q4_0.gguf\nTEMPLATE """### Instruction:\n{{ .Prompt }}\n### Story:\n"""\n'
-        )
-    )
+    assert (tmp_path / "q4_0.Modelfile").read_text().startswith("FROM ./q4_0.gguf\n")
 
 
 def test_a_wrong_export_is_caught_and_leaves_nothing(refusal, tmp_path, monkeypatch):
@@ -153,3 +151,92 @@ def test_an_openai_client_gets_a_story_through_transformers_serve(cli, tmp_path)
     with serving(program, "serve", tmp_path / "out", "--host", "127.0.0.1") as address:
         answer = chat(address, str(tmp_path / "out"))
     assert (answer.finish_reason, len(answer.message.content) > 200) == ("stop", True)
+
+
+def test_a_batch_in_a_pipeline_gives_what_single_prompts_do(tmp_path):
+    writer = pipeline("text-generation", export(PUBLISHED, tmp_path / "out", format="llama").path)
+    prompts, greedy = ["Once upon a time there was", "Tom"], {"do_sample": False}
+    alone = [writer(prompt, max_new_tokens=8, **greedy) for prompt in prompts]
+    assert writer(prompts, batch_size=2, max_new_tokens=8, **greedy) == alone
+
+
+@pytest.mark.parametrize("source", ["format 1", "bare"])
+def test_trl_trains_the_llama_export_on_replies_only(tmp_path, source):
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+
+    model, tokenizer = atom_hf.load(PUBLISHED)
+    stored = (ROOT / "tests/fixtures/format-1/finished/chat_template.jinja").read_text()
+    tokenizer.chat_template = stored if source == "format 1" else None
+    folder = export((model, tokenizer), tmp_path / "out", format="llama").path
+    messages = [{"role": "user", "content": "Hi:"}, {"role": "assistant", "content": "A cat."}]
+    settings = {"use_cpu": True, "bf16": False, "max_steps": 1, "save_strategy": "no"}
+    trainer = SFTTrainer(
+        str(folder),
+        SFTConfig(tmp_path / "trl", assistant_only_loss=True, **settings),
+        train_dataset=Dataset.from_list([{"messages": messages}]),
+    )
+    labels = next(iter(trainer.get_train_dataloader()))["labels"]
+    assert tokenizer.decode(labels[labels >= 0]) == "A cat.<|endoftext|>"
+    assert trainer.train().training_loss > 0
+
+
+def test_a_base_model_is_exported_as_raw_text_whatever_template_it_carries(tmp_path):
+    model, tokenizer = atom_hf.load(PUBLISHED)
+    prompt_formats.record_prompt_format(tokenizer, "raw", tokenizer.chat_template)
+    copies = [
+        convert((model, tokenizer), tmp_path / "copy"),
+        export((model, tokenizer), tmp_path / "llama", format="llama"),
+        export((model, tokenizer), tmp_path / "gguf"),
+    ]
+    for copy in copies:
+        files = [file for file in copy.files if file.suffix != ".py"]
+        assert not any(b"### Story" in file.read_bytes() for file in files)
+        assert "continues the text" in upload(copy.path, "a/b", dry_run=True).card
+    llama = AutoTokenizer.from_pretrained(tmp_path / "llama")
+    assert llama.init_kwargs["prompt_format"] == "raw"
+    assert llama.apply_chat_template(REQUEST, tokenize=False) == REQUEST[0]["content"]
+
+
+def test_a_loaded_adapter_and_the_process_are_left_as_they_were(capsys, tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    model, tokenizer = atom_hf.load(PUBLISHED)
+    lora = LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    model = get_peft_model(model, lora).train()
+
+    def state():
+        weights = {name: (v.dtype, v.tolist()) for name, v in model.state_dict().items()}
+        process = dict(os.environ), torch.get_rng_state().tolist()
+        return weights, model.training, model.config.to_dict(), dict(tokenizer.init_kwargs), process
+
+    before = state()
+    copy = convert((model, tokenizer), str(tmp_path / "copy"))
+    export((model, tokenizer), str(tmp_path / "llama"), format="llama", quantize="bf16")
+    gguf = export((model, tokenizer), str(tmp_path / "a.gguf"), quantize="q8_0")
+    sent = upload((model, tokenizer), "a/b", dry_run=True)
+    assert state() == before
+    assert capsys.readouterr().out == ""
+    assert gguf.files == (tmp_path / "a.gguf", tmp_path / "a.Modelfile")
+    assert sent.files.keys() == {"README.md", *(file.name for file in copy.files)}
+    ids = torch.tensor([[5, 6, 7]])
+    assert torch.allclose(atom_hf.load(copy.path)[0](ids).logits, model(ids).logits, atol=1e-4)
+
+
+def test_a_wrong_argument_is_an_atom_error(tiny, tmp_path):
+    (tmp_path / "file").touch()
+    for message, call in {
+        "llama, gguf": lambda: export(PUBLISHED, tmp_path / "out", format="onnx"),
+        "q8_0, q4_0": lambda: export(PUBLISHED, tmp_path / "out", quantize="q4_k"),
+        "bfloat16": lambda: convert(PUBLISHED, tmp_path / "out", dtype="int8"),
+        "tokenizer. pair": lambda: convert(tiny[0], tmp_path / "out"),
+        "file": lambda: convert(PUBLISHED, tmp_path / "file" / "out"),
+    }.items():
+        with pytest.raises(AtomError, match=message):
+            call()
+    assert [file.name for file in tmp_path.iterdir()] == ["file"]
+
+
+def test_gguf_is_written_where_links_are_forbidden(monkeypatch, tmp_path):
+    monkeypatch.delattr(os, "symlink")  # as for an ordinary Windows account
+    assert export(PUBLISHED, tmp_path / "a.gguf").path.read_bytes()[:4] == b"GGUF"
