@@ -169,7 +169,7 @@ def _cause(error: BaseException) -> str:
     while answer and not isinstance(answer, HfHubHTTPError):
         answer = answer.__cause__
     again = "and run the same command again: that is safe"
-    if not answer:
+    if not isinstance(answer, HfHubHTTPError):
         advice = f"Check the connection, {again}"
     elif (status := answer.response.status_code) in (401, 403):
         advice = f"Check that the token may write there, {again}"
