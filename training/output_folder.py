@@ -46,9 +46,12 @@ class OutputFolder:
             self._refuse_origin(Path(origin).expanduser())
         # Beside the new model, any of these would be overwritten or be loaded as part of it.
         names = [*MODEL_FILES, *CODE, BASE_RECORD]
-        if settings.lora_rank:
+        record = self.current.record()
+        if settings.lora_rank and (settings.overwrite or not self.current.has_work()):
             names.append(f"{BASE_COPY}/config.json")
-        if not (record := self.current.record()):
+        if settings.overwrite:
+            names += self.current.manifest()
+        if not record:
             names += [RECORD, RECIPE, LOG]
             if not settings.overwrite and (foreign := min(self.path.glob("[!.]*"), default=None)):
                 raise AtomError(
@@ -123,7 +126,7 @@ class OutputFolder:
     def finalize(self, run: RunFolder) -> None:
         """Makes a finished run the one that the folder holds."""
         if run == self.next:
-            self.current.refuse_foreign_files(run.manifest())
+            self.current.refuse_foreign_files([*run.manifest(), *self.current.manifest()])
             run.clear_staging()
             run.path.rename(self.incoming.path)
             self._finish_replacing()
@@ -134,7 +137,7 @@ class OutputFolder:
         if not new.path.exists():
             return
         manifest = new.manifest()
-        old.refuse_foreign_files(manifest)
+        old.refuse_foreign_files([*manifest, *old.manifest()])
         if old.record() != new.record():
             old.clear()
             self._copy_out(RECORD)

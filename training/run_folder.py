@@ -109,10 +109,10 @@ class RunFolder:
             is_edited = chosen not in ({}, FORMAT_1_SAMPLING)
         return "" if is_edited and file.suffix != ".safetensors" else digest_file(file)
 
-    def refuse_foreign_files(self, names: Iterable[str] = ()) -> None:
-        """Before a new model takes these names, and the place of the model that is here."""
+    def refuse_foreign_files(self, names: Iterable[str]) -> None:
+        """Before files of these names are written or removed."""
         manifest = self.manifest()
-        for name in sorted({*names, *manifest} - {card.CURVE}):
+        for name in sorted(set(names) - {card.CURVE}):
             if (file := self.path / name).exists() and not matches(file, manifest.get(name)):
                 cause = "has been edited" if name in manifest else "is not this run's"
                 raise AtomError(
@@ -176,7 +176,7 @@ class RunFolder:
 
     def move_model_in(self) -> None:
         if (record := self.record()).get("pending") and not record["finished"]:
-            self.refuse_foreign_files()
+            self.refuse_foreign_files(file_names(self.staged_model))
             self._move_in(self.staged_model)
             self.update(finished=True)
 
@@ -194,5 +194,5 @@ class RunFolder:
                 f"{self.path} holds this run, finished, but {missing[0]} is missing. Restore that "
                 "file, or pass --overwrite to train again."
             )
-        self.refuse_foreign_files()
+        self.refuse_foreign_files(name for name in self.manifest() if "/" not in name)
         self.update(files=self.manifest(), finished=False, pending=False)

@@ -215,3 +215,18 @@ def test_an_adapters_base_is_not_overwritten(cli, refusal, commands, tmp_path):
     message = refusal(*commands["sft"], "--model", adapter, "--output_dir", base, "--overwrite")
     assert f"an adapter of {base}" in message
     assert contents(base) == before
+
+
+def test_an_edit_during_training_is_named_and_costs_no_training(
+    cli, refusal, runs, tmp_path, monkeypatch
+):
+    run = tmp_path / "run"
+    command = [*runs["full"], "--output_dir", run, "--overwrite"]
+    cli(*command)
+    edited, fit = run / "generation_config.json", harness.fit
+    monkeypatch.setattr(harness, "fit", lambda *given: (fit(*given), edited.write_text("{}")))
+    assert f"{edited} has been edited" in refusal(*command)
+    assert edited.read_text() == "{}"
+    edited.unlink()
+    finishing = cli(*command).err
+    assert "Saved the model" in finishing and "step 2/2" not in finishing
