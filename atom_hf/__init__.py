@@ -1,6 +1,8 @@
 """Train and run tiny language models. Importing this registers "atom" with the Auto classes."""
 
 import gc
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 # Torch and transformers make half a million objects as they load, and the collector would go
 # through them again and again.
@@ -21,16 +23,43 @@ finally:
     if _was_collecting:
         gc.enable()
 
+if TYPE_CHECKING:
+    from atom_hf.evaluation.adherence import evaluate_stories
+    from atom_hf.evaluation.perplexity import evaluate_perplexity
+    from atom_hf.exporting import convert, export
+    from atom_hf.hub.upload import upload
+
+# Imported on first use, since a program that only generates needs none of their libraries.
+_JOBS = {
+    "convert": "exporting",
+    "evaluate_perplexity": "evaluation.perplexity",
+    "evaluate_stories": "evaluation.adherence",
+    "export": "exporting",
+    "upload": "hub.upload",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _JOBS:
+        raise AttributeError(f"module 'atom_hf' has no attribute {name!r}")
+    return getattr(import_module(f"atom_hf.{_JOBS[name]}"), name)
+
+
 __all__ = [
     "AtomConfig",
     "AtomError",
     "AtomForCausalLM",
     "AtomModel",
     "Story",
+    "convert",
+    "evaluate_perplexity",
+    "evaluate_stories",
+    "export",
     "generate_text",
     "load",
     "story_prompt",
     "stream_text",
+    "upload",
     "write_story",
 ]
 

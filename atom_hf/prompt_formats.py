@@ -43,6 +43,13 @@ def chat_template_of(tokenizer: PreTrainedTokenizerFast) -> str:
     return str(tokenizer.get_chat_template()).replace(UNMARKED_REPLY, REPLY)  # from format 1
 
 
+def own_template(tokenizer: PreTrainedTokenizerFast) -> str | None:
+    """The tokenizer's chat template, unless it only frames a story or a bare prompt."""
+    template = str(tokenizer.get_chat_template()) if tokenizer.chat_template else None
+    is_bare = template in (bare_template(tokenizer), bare_template(tokenizer, SEPARATOR))
+    return None if not template or is_bare or is_story_template(template) else template
+
+
 def is_story_template(template: str) -> bool:
     return repr(STORY) in template
 

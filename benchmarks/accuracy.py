@@ -3,7 +3,6 @@
 import json
 import random
 import time
-from itertools import islice
 from statistics import median
 from typing import Any
 
@@ -11,11 +10,13 @@ import numpy as np
 import torch
 
 import atom_hf
+from atom_hf.data.encoding import Encoder
+from atom_hf.data.records import Documents
 from atom_hf.data.sources import Source
+from atom_hf.data.store import open_store
 from atom_hf.engine.batch import Batch
 from atom_hf.engine.support import read_llama
 from atom_hf.engine.weights import weights_of
-from atom_hf.evaluation.perplexity import windows_of
 from atom_hf.modeling.sampling import Sampling
 from atom_hf.stories.annotation import content_words
 from atom_hf.stories.request import Request
@@ -71,8 +72,10 @@ def engine(corpus: Corpus) -> None:
     rows: list[list[object]] = []
     for name, count in (("atom-mini", None), (SMOLLM2, 32)):
         pair = atom_hf.load(name)
-        cut = islice(windows_of(Source(str(corpus.valid)), pair[1], 256), count)
-        windows = np.array([window for window in cut if len(window) == 256])
+        tokens = open_store(
+            Source(str(corpus.valid)).locate(), Encoder(pair[1]), Documents()
+        ).tokens
+        windows = tokens[: len(tokens) // 256 * 256].reshape(-1, 256)[:count].astype(np.int64)
         exact, rounded = (engine_perplexity(pair[0], windows, int8) for int8 in (False, True))
         gap, same = agreement(pair, openings, 32)
         change = f"{rounded / exact - 1:+.2%} on {windows[:, 1:].size:,} tokens"

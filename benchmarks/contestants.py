@@ -87,7 +87,7 @@ def random_model(corpus: Corpus, shape: str) -> tuple[Any, Any]:
     config = AtomConfig(
         **json.loads(llama_config(corpus, shape).read_text()) | {"model_type": "atom"}
     )
-    tokenizer = train_tokenizer([Source(str(corpus.train))], 8192, documents=10_000)
+    tokenizer = train_tokenizer([Source(str(corpus.train)).locate()], 8192, documents=10_000)
     return AtomForCausalLM(config).eval(), tokenizer
 
 

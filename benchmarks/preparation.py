@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 from tokenizers import Tokenizer
 
+from atom_hf.data.encoding import Encoder
 from atom_hf.data.sources import Source
 from atom_hf.formats.tokenizer_files import load_tokenizer
 from atom_hf.training.data.corpus import prepare
@@ -22,7 +23,7 @@ from benchmarks.corpus import Corpus, read_stories
 def _timed(text: Path, tokenizer_file: Path, cache: Path) -> float:
     os.environ["ATOM_HF_CACHE"] = str(cache)
     tokenizer, began = load_tokenizer(tokenizer_file), time.perf_counter()
-    prepare([Source(str(text))], [], tokenizer, 128, examples=False, seed=0)
+    prepare([Source(str(text)).locate()], [], Encoder(tokenizer), 128, examples=False)
     return time.perf_counter() - began
 
 

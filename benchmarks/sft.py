@@ -21,7 +21,7 @@ EXAMPLES, BATCH, EPOCHS = 32, 32, 4
 def prepare(corpus: Corpus) -> tuple[Path, Path, int]:
     """A model folder, a file of examples, and how many response tokens the file holds."""
     model, data = corpus.work / "sft-model", corpus.work / "sft.jsonl"
-    tokenizer = train_tokenizer([Source(str(corpus.valid))], 8192)
+    tokenizer = train_tokenizer([Source(str(corpus.valid)).locate()], 8192)
     tokenizer.save_pretrained(model)
     LlamaForCausalLM(LlamaConfig.from_json_file(llama_config(corpus, "atom"))).save_pretrained(
         model

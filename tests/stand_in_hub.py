@@ -20,6 +20,7 @@ class StandInHub(ThreadingHTTPServer):
         self.home, self.address = home, f"http://127.0.0.1:{self.server_port}"
         self.repos, self.private, self.fetched, self.large = {}, set(), set(), {}
         self.requests, self.refuse_commits = 0, False
+        self.faults = {}  # the end of a path -> the status that it is answered with
         self.env = {"HF_ENDPOINT": self.address, "HF_HOME": str(home), "HF_TOKEN": TOKEN}
         self.env |= {"HF_HUB_DISABLE_XET": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
 
@@ -37,6 +38,9 @@ class _Handler(BaseHTTPRequestHandler):
         hub, path = self.server, unquote(urlparse(self.path).path)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         hub.requests += 1
+        for ending, status in hub.faults.items():
+            if path.endswith(ending):
+                return self.answer(status, b"{}", {})
         if path.startswith("/large/"):
             hub.large[path.removeprefix("/large/")] = body
             return self.reply({})

@@ -25,9 +25,8 @@ from atom_hf.training.checkpoints import (
     checkpoint_to_resume,
     step_of,
 )
-from atom_hf.training.data.corpus import Data
 from atom_hf.training.initialisation import initialise
-from atom_hf.training.inputs import save_inputs
+from atom_hf.training.inputs import Inputs, save_inputs
 from atom_hf.training.plan import Plan
 from atom_hf.training.progress import Progress
 from atom_hf.training.run_folder import RunFolder
@@ -42,8 +41,7 @@ class Setup:
     """All that is known of a run before it touches its folder."""
 
     settings: Settings
-    start: models.Start
-    data: Data
+    inputs: Inputs
     plan: Plan
     args: TrainingArguments
     recipe: dict[str, Any]
@@ -54,7 +52,8 @@ def make_trainer(
     setup: Setup, run: RunFolder, output: Path, callbacks: Sequence[TrainerCallback]
 ) -> AtomTrainer:
     """The trainer writes to `run`, whose files will end up in `output`."""
-    settings, start, data, args = setup.settings, setup.start, setup.data, setup.args
+    settings, args = setup.settings, setup.args
+    start, data = setup.inputs.start, setup.inputs.data
     args.output_dir = str(run.path)
     model = start.model
     if settings.shape and setup.plan.optimizer == "muon":
@@ -69,7 +68,7 @@ def make_trainer(
         model = models.with_lora(model, settings.lora_rank, settings.lora_scale, name, args.seed)
 
     def save_extras(target: Path) -> None:
-        save_inputs(start, data, target)
+        save_inputs(setup.inputs, target)
         if settings.lora_rank:
             adapters.record_base(target, start.fingerprint)
             (target / "README.md").unlink(missing_ok=True)  # peft's unfilled form
@@ -96,7 +95,7 @@ def make_trainer(
 
 
 def fit(trainer: AtomTrainer, setup: Setup, run: RunFolder, checkpointer: Checkpointer) -> None:
-    args, settings, validates = trainer.args, setup.settings, len(setup.data.validation) > 0
+    args, settings, validates = trainer.args, setup.settings, len(setup.inputs.data.validation) > 0
     _announce(trainer, setup.plan, setup.record)
     trainer.add_callback(checkpointer)
     checkpoint = checkpoint_to_resume(run.path)

@@ -16,6 +16,7 @@ from transformers import PreTrainedModel, TrainerCallback
 from atom_hf import hardware
 from atom_hf.files import write_whole
 from atom_hf.hub import card
+from atom_hf.hub.licenses import check_license
 from atom_hf.loading import load
 from atom_hf.modeling.errors import AtomError
 from atom_hf.training.arguments import check_launch, training_arguments
@@ -52,6 +53,8 @@ def train(settings: Settings, callbacks: Sequence[TrainerCallback] = ()) -> Trai
     output = OutputFolder(Path(given.get("output_dir", f"runs/{settings.task}")).expanduser())
     check_launch(given)
     output.check(settings)
+    if settings.license:
+        check_license(settings.license)
     setup = _set_up(settings, output.path, output.resumable(settings.overwrite))
     saves, model = setup.args.should_save, None
 
@@ -86,13 +89,14 @@ def _set_up(settings: Settings, output: Path, earlier: RunFolder | None) -> Setu
         moments = settings.moments or earlier.moments()
         pinned = dataclasses.replace(settings, revisions=earlier.revisions(), moments=moments)
     earlier_record = earlier.record() if earlier else None
-    start, data, length = load_inputs(pinned, earlier_record, earlier.path if earlier else output)
+    inputs = load_inputs(pinned, earlier)
+    start, data = inputs.start, inputs.data
     parameters = start.model.num_parameters()
     plan = make_plan(pinned, start.model.config, parameters, len(data.train), data.train.tokens)
     args = training_arguments(plan, output, validates=len(data.validation) > 0)
     if args.use_cpu:
         hardware.tune_cpu(settings.threads)
-    recipe = resolved_recipe(pinned, plan, data, length)
+    recipe = resolved_recipe(pinned, plan, inputs)
     facts = {
         "parameters": parameters,
         "tokens": plan.tokens,
@@ -103,9 +107,9 @@ def _set_up(settings: Settings, output: Path, earlier: RunFolder | None) -> Setu
     }
     record = new_record(recipe, start.fingerprint, data, facts)
     if settings.overwrite and earlier_record and earlier_record["identity"] != record["identity"]:
-        del start, data
+        del inputs, start, data
         return _set_up(settings, output, None)
-    return Setup(pinned, start, data, plan, args, recipe, record)
+    return Setup(pinned, inputs, plan, args, recipe, record)
 
 
 def _report(run: RunFolder, setup: Setup, trained: PreTrainedModel | None) -> TrainingRun:
@@ -130,7 +134,7 @@ def _report(run: RunFolder, setup: Setup, trained: PreTrainedModel | None) -> Tr
             _write_card(run, setup, None)
     if trained is not None:
         with _optional("a sample"):
-            text = sample(trained, setup.start.tokenizer, setup.data)
+            text = sample(trained, setup.inputs)
     return TrainingRun(run.path, results, history, text)
 
 
@@ -146,7 +150,9 @@ def _write_card(run: RunFolder, setup: Setup, trained: PreTrainedModel | None) -
     if not card.is_replaceable(run.path / card.CARD):
         logger.info(f"Keeping your {card.CARD}, without this run's results or --license.")
         return
-    model, tokenizer = load(run.path) if trained is None else (trained, setup.start.tokenizer)
+    model, tokenizer = (
+        load(run.path) if trained is None else (trained, setup.inputs.start.tokenizer)
+    )
     text = card.write_card(model.eval(), tokenizer, card.Run(run.record(), run.recipe()))
     write_whole(run.path / card.CARD, text)
 

@@ -1,15 +1,16 @@
 """The model and tokenizer that a run starts from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
-from transformers import set_seed
+from transformers import PreTrainedModel, PreTrainedTokenizerFast, set_seed
 
 from atom_hf import hardware
 from atom_hf.data.bpe import train_tokenizer
+from atom_hf.data.holdout import Seen
 from atom_hf.data.sources import Source
 from atom_hf.files import digest, digest_files
 from atom_hf.formats.adapters import merge_adapter
@@ -22,6 +23,7 @@ from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.modeling_atom import AtomForCausalLM
 from atom_hf.modeling.prompts import check_vocabulary
 from atom_hf.modeling.strict_loading import read_json, weight_files
+from atom_hf.prompt_formats import record_prompt_format
 from atom_hf.training.settings import Settings
 
 SHAPE_KEYS = (
@@ -41,10 +43,11 @@ SHAPES = {
 
 @dataclass(frozen=True)
 class Start:
-    model: Any
-    tokenizer: Any
+    model: PreTrainedModel
+    tokenizer: PreTrainedTokenizerFast
     fingerprint: str  # of the weights or, from scratch, of the shape
     bundled: bool = False
+    seen: Seen = field(default_factory=Seen)
 
 
 def shape_config(shape: str) -> dict[str, Any]:
@@ -59,7 +62,7 @@ def shape_config(shape: str) -> dict[str, Any]:
     return {"vocab_size": 8192} | {key: config[key] for key in config if key not in ignored}
 
 
-def from_weights(settings: Settings) -> Start:
+def from_weights(settings: Settings, any_tokenizer: bool = False) -> Start:
     assert settings.model
     source = locate(settings.model)
     # In fp32 whatever the checkpoint holds: 16-bit weights would round small updates away.
@@ -72,8 +75,10 @@ def from_weights(settings: Settings) -> Start:
     # The library gives the pad row no gradient, and that row is often the end token's.
     model.get_input_embeddings().padding_idx = None
     if settings.tokenizer:
-        tokenizer = load_tokenizer(settings.tokenizer)
+        own, tokenizer = tokenizer, load_tokenizer(settings.tokenizer)
         check_vocabulary(model.config, tokenizer)
+        if not any_tokenizer:
+            _require_same_ids(own, tokenizer, settings.tokenizer)
         for config in (model.config, model.generation_config):
             config.eos_token_id, config.bos_token_id = (
                 tokenizer.eos_token_id,
@@ -83,23 +88,47 @@ def from_weights(settings: Settings) -> Start:
     if tokenizer.eos_token_id is None:
         raise AtomError(f"The tokenizer of {source} names no end token (eos_token).")
     files = weight_files(source, "adapter_model" if is_adapter else "model")
-    return Start(model, tokenizer, digest_files(files), Path(source) == BUNDLED_FOLDER)
+    folder = Path(source)
+    return Start(model, tokenizer, digest_files(files), folder == BUNDLED_FOLDER, Seen.read(folder))
 
 
-def from_scratch(settings: Settings, sources: list[Source], seed: int) -> Start:
+def _require_same_ids(
+    own: PreTrainedTokenizerFast, other: PreTrainedTokenizerFast, name: str
+) -> None:
+    """Another tokenizer may bring special tokens and a template, but no new meaning for an id."""
+    learned, vocabulary = own.get_vocab().items() - own.get_added_vocab().items(), other.get_vocab()
+    if moved := sum(vocabulary.get(token) != index for token, index in learned):
+        raise AtomError(
+            f"--tokenizer {name} gives other ids to {moved:,} of the model's {len(learned):,} "
+            "tokens, so the weights would not fit it. Leave it out, or start from a --shape."
+        )
+
+
+def new_tokenizer(
+    settings: Settings, sources: list[Source], eval_sources: list[Source]
+) -> PreTrainedTokenizerFast:
+    """For a model from scratch: the one that was named, or one that is trained on the sources."""
     assert settings.shape
     if settings.lora_rank:
         raise AtomError("--lora_rank adapts trained weights. Give --model instead of --shape.")
-    shape = shape_config(settings.shape)
     if settings.tokenizer:
-        tokenizer = load_tokenizer(settings.tokenizer)
-    elif settings.task == "sft" and not settings.tokenizer_data:
+        return load_tokenizer(settings.tokenizer)
+    if not sources:
         raise AtomError("SFT from scratch needs --tokenizer. `atom-hf tokenizer` trains one.")
-    else:
-        text = [source.pinned() for source in settings.sources(settings.tokenizer_data)] or sources
-        tokenizer = train_tokenizer(
-            text, shape["vocab_size"], settings.special_tokens, settings.tokenizer_documents
-        )
+    return train_tokenizer(
+        sources,
+        shape_config(settings.shape)["vocab_size"],
+        settings.special_tokens,
+        settings.tokenizer_documents,
+        eval_sources if settings.task == "pretrain" else (),
+        settings.trainer.get("data_seed", 0),
+    )
+
+
+def from_scratch(settings: Settings, tokenizer: PreTrainedTokenizerFast) -> Start:
+    assert settings.shape
+    shape = shape_config(settings.shape)
+    record_prompt_format(tokenizer, "raw", tokenizer.chat_template)  # whatever it was used for
     end = tokenizer.eos_token_id
     if end is None:
         raise AtomError(f"The tokenizer {settings.tokenizer} names no end token (eos_token).")
@@ -115,20 +144,22 @@ def from_scratch(settings: Settings, sources: list[Source], seed: int) -> Start:
         )
     with torch.device("meta"):
         _require_room(AtomForCausalLM(config), settings)
-    set_seed(seed)
+    set_seed(settings.trainer.get("seed", 42))
     model = AtomForCausalLM(config)
     model.generation_config = story_generation_config(end)
     return Start(model, tokenizer, digest(shape))
 
 
-def _require_room(model: Any, settings: Settings) -> None:
+def _require_room(model: PreTrainedModel, settings: Settings) -> None:
     # On a CPU: each weight, its gradient and at least one moment, all in fp32.
     in_full = hardware.device_type(settings.trainer) == "cpu" and not settings.lora_rank
     mend = "Use a smaller model, or --lora_rank."
     require_memory(model.num_parameters(), 12 if in_full else 4, "Training", mend)
 
 
-def with_lora(model: Any, rank: int, alpha: float, base: str, seed: int) -> Any:
+def with_lora(
+    model: PreTrainedModel, rank: int, alpha: float, base: str, seed: int
+) -> PreTrainedModel:
     import peft  # slow to import, and most runs do not need it
 
     set_seed(seed)

@@ -12,6 +12,7 @@ import torch
 from transformers import TrainingArguments
 
 from atom_hf.training.data.corpus import Data
+from atom_hf.training.inputs import Inputs
 from atom_hf.training.models import SHAPES
 from atom_hf.training.plan import Plan
 from atom_hf.training.run_folder import FORMAT
@@ -52,22 +53,21 @@ LEFT_OUT = ("hub_token", "output_dir", "local_rank", "gradient_accumulation_step
 FITTED = ("bf16", "fp16", "torch_compile", "per_device_train_batch_size")
 
 
-def resolved_recipe(settings: Settings, plan: Plan, data: Data, length: int) -> dict[str, Any]:
+def resolved_recipe(settings: Settings, plan: Plan, inputs: Inputs) -> dict[str, Any]:
     """Every setting as it was settled, in the form of a recipe."""
     recipe: dict[str, Any] = {"task": settings.task}
     for name in ("model", "shape", "tokenizer"):
         place = getattr(settings, name)
         is_path = place and place not in SHAPES and Path(place).expanduser().exists()
         recipe[name] = str(Path(place).expanduser().absolute()) if is_path else place
-    text = [source.pinned().describe() for source in settings.sources(settings.tokenizer_data)]
     recipe |= {
-        "tokenizer_data": text,
+        "tokenizer_data": [source.describe() for source in inputs.sources.tokenizer],
         "tokenizer_documents": settings.tokenizer_documents,
         "special_tokens": settings.special_tokens,
-        "data": [item["source"] for item in data.reports if item["role"] == "train"],
-        "eval_data": [item["source"] for item in data.reports if item["role"] != "train"],
+        "data": [source.describe() for source in inputs.sources.train],
+        "eval_data": [source.describe() for source in inputs.sources.validation],
         "eval_tokens": plan.eval_tokens,
-        "sequence_length": length,
+        "sequence_length": inputs.length,
         "batch_size": plan.batch_size,
         "optimizer": plan.optimizer,
         "moments": "bf16" if plan.lean_moments else settings.moments,

@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 import yaml
 from transformers import HfArgumentParser, TrainingArguments
 
-from atom_hf.data.sources import Source, count
+from atom_hf.data.sources import Source
 from atom_hf.modeling.errors import AtomError
-from atom_hf.typos import unknown_flag
+from atom_hf.validation import count, unknown_flag
 
 RECIPES = Path(__file__).parent / "recipes"
 
@@ -66,17 +66,30 @@ class Settings:
         "a folder, repo id or tokenizer.json; from scratch, one is trained"
     )
     tokenizer_data: list[Any] | None = _flag(
-        "text for a new tokenizer (default: --data)", type=_entry, nargs="+"
+        "text for a new tokenizer (default: --data)", type=_entry, nargs="+", action="extend"
     )
     tokenizer_documents: int | None = _flag("how many documents a new tokenizer sees", type=count)
-    special_tokens: list[str] | None = _flag("special tokens of a new tokenizer", nargs="+")
-    data: list[Any] | None = _flag("files, folders, globs or hub data sets", type=_entry, nargs="+")
+    special_tokens: list[str] | None = _flag(
+        "special tokens of a new tokenizer", nargs="+", action="extend"
+    )
+    data: list[Any] | None = _flag(
+        "files, folders, globs or hub data sets", type=_entry, nargs="+", action="extend"
+    )
     eval_data: list[Any] | None = _flag(
-        "validation data (default: 5%% held out)", type=_entry, nargs="+"
+        "validation data (default: 5%% held out)", type=_entry, nargs="+", action="extend"
     )
     text_column: str | None = _flag("the column that holds the text")
+    prompt_column: list[str] | None = _flag(
+        "the column(s) that hold the prompt", nargs="+", action="extend"
+    )
+    response_column: str | None = _flag("the column that holds the response")
+    sample_by: str | None = _flag(
+        "what a document is in a text file", choices=["file", "paragraph", "line"]
+    )
     encoding: str | None = _flag("the encoding of text files (default: utf-8)")
-    exclude: str | None = _flag("leave out training documents that hold this text")
+    exclude: list[str] | None = _flag(
+        "leave out training documents that hold this text", nargs="+", action="extend"
+    )
     dataset_config: str | None = _flag("the configuration of a hub data set")
     dataset_split: str | None = _flag("the split of a hub data set to train on (default: train)")
     dataset_revision: str | None = _flag("the branch, tag or commit of a hub data set")
@@ -105,6 +118,9 @@ class Settings:
     def sources(self, entries: Sequence[Any] | None, training: bool = True) -> list[Source]:
         defaults = {
             "text_column": self.text_column,
+            "prompt_column": self.prompt_column,
+            "response_column": self.response_column,
+            "sample_by": self.sample_by,
             "encoding": self.encoding,
             "config": self.dataset_config,
             "revision": self.dataset_revision,
@@ -225,7 +241,7 @@ def _read_recipe(
 
 
 def _as_flag(name: str, value: Any) -> list[str]:
-    if name in OWN and OWN[name].get("action") and isinstance(value, bool):
+    if name in OWN and OWN[name].get("action") == "store_true" and isinstance(value, bool):
         return [f"--{name}"] * value
     if value is False and name.endswith("_strategy"):
         value = "no"  # which YAML reads as false

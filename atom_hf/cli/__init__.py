@@ -18,7 +18,7 @@ from atom_hf.cli import (
     upload,
 )
 from atom_hf.cli.console import log_to_console, plain_errors
-from atom_hf.typos import unknown_flag
+from atom_hf.validation import unknown_flag
 
 TRAINING = {
     "pretrain": "train on plain text, from scratch or from weights",

@@ -2,6 +2,7 @@
 
 import json
 from argparse import Namespace
+from dataclasses import asdict
 from typing import Any
 
 from atom_hf.cli.console import table
@@ -11,15 +12,16 @@ from atom_hf.cli.options import (
     add_model,
     add_sampling,
     open_model,
+    reading,
     sampling,
-    sources,
 )
-from atom_hf.data.sources import EXAMPLES, count
-from atom_hf.evaluation.adherence import measure_stories
-from atom_hf.evaluation.perplexity import UNPAIRED, score_source
+from atom_hf.data.sources import EXAMPLES
+from atom_hf.evaluation.adherence import evaluate_stories
+from atom_hf.evaluation.intervals import Interval
+from atom_hf.evaluation.perplexity import evaluate_perplexity
 from atom_hf.hardware import tune_cpu
 from atom_hf.modeling.errors import AtomError
-from atom_hf.packed.collator import LONGEST_DEFAULT_WINDOW
+from atom_hf.validation import count
 
 
 def add_to(commands: Any) -> None:
@@ -43,57 +45,53 @@ def add_to(commands: Any) -> None:
 
 
 def _perplexity(options: Namespace) -> None:
-    data = sources(options)
-    models = [open_model(name) for name in (options.model, options.baseline) if name]
-    if models[0][1].get_vocab() != models[-1][1].get_vocab():
-        raise AtomError(UNPAIRED)
-    contexts = [model.config.max_position_embeddings for model, _ in models]
-    window = options.window or min(*contexts, LONGEST_DEFAULT_WINDOW)
-    results = []
+    model, tokenizer = open_model(options.model)
+    settings = {name: getattr(options, name) for name in ("window", "max_windows", "batch_size")}
+    settings["baseline"] = open_model(options.baseline) if options.baseline else None
     tune_cpu(None)
-    for name, source in zip(options.data, data, strict=True):
-        scores, *baseline = (
-            score_source(*pair, source, window, options.max_windows, options.batch_size)
-            for pair in models
-        )
-        paired = scores.against(*baseline) if baseline else {}
-        results.append({"data": name, "window": window} | scores.summary() | paired)
+    results = {
+        name: evaluate_perplexity(model, tokenizer, name, **settings, **reading(options))
+        for name in options.data
+    }
     if options.json:
-        print(json.dumps(results[0] if len(results) == 1 else results))
+        listed = [{"data": name} | asdict(result) for name, result in results.items()]
+        print(json.dumps(listed[0] if len(listed) == 1 else listed))
         return
     header = ["Data", "Tokens", "Perplexity", "Bits per byte"]
     rows = []
-    for result in results:
-        row = [result["data"], f"{result['tokens']:,}"]
-        for key in ("perplexity", "bits_per_byte"):
-            row.append(_with_interval(result[key], result[f"{key}_interval"], ".4f"))
-        if options.baseline:
-            row.append(f"{result['baseline']['perplexity']:.4f}")
-            row.append(_with_interval(result["change"], result["change_interval"], "+.1%"))
+    for name, result in results.items():
+        row = [
+            name,
+            f"{result.tokens:,}",
+            _with_interval(result.perplexity, result.perplexity_interval, ".4f"),
+            _with_interval(result.bits_per_byte, result.bits_per_byte_interval, ".4f"),
+        ]
+        if result.baseline and result.change is not None:
+            row.append(f"{result.baseline.perplexity:.4f}")
+            row.append(_with_interval(result.change, result.change_interval, "+.1%"))
         rows.append(row)
     print(table(header + ["Baseline", "Change"] * bool(options.baseline), rows))
 
 
 def _stories(options: Namespace) -> None:
-    options.data, options.seed = options.data or [EXAMPLES], options.seed or 0
-    if len(options.data) > 1:
+    data, *others = options.data or [EXAMPLES]
+    if others:
         raise AtomError("`eval stories` takes one --data: a file, a folder or a glob.")
-    (source,) = sources(options)
-    result = measure_stories(
-        *open_model(options.model), source, options.stories, **sampling(options)
-    )
+    settings = sampling(options) | reading(options) | {"seed": options.seed or 0}
+    model, tokenizer = open_model(options.model)
+    result = evaluate_stories(model, tokenizer, data, stories=options.stories, **settings)
     if options.json:
-        print(json.dumps(result))
+        print(json.dumps(asdict(result)))
         return
     rows = []
-    for name, unaided in result["unaided"].items():
-        both = (unaided, result["guided"][name])
-        shares = [_with_interval(item["share"], item["interval"], ".1%") for item in both]
-        rows.append([name, unaided["stories"], *shares])
+    for name, unaided in result.unaided.items():
+        both = (unaided, result.guided[name])
+        shares = [_with_interval(item.share, item.interval, ".1%") for item in both]
+        rows.append([name, unaided.stories, *shares])
     print(table(["Measure", "Stories", "Unaided", "Guided"], rows))
-    print("\nHelp needed:", ", ".join(f"{how} {number}" for how, number in result["help"].items()))
+    print("\nHelp needed:", ", ".join(f"{how} {number}" for how, number in result.help.items()))
 
 
-def _with_interval(value: float, interval: list[float] | None, form: str) -> str:
+def _with_interval(value: float, interval: Interval | None, form: str) -> str:
     bounds = f" [{interval[0]:{form}}, {interval[1]:{form}}]" if interval else ""
     return f"{value:{form}}{bounds}"

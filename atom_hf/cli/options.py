@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from atom_hf.data.sources import Source
+from atom_hf.data.sources import READING_FLAGS, Source
 from atom_hf.formats.adapters import merge_adapter
 from atom_hf.formats.configs import BUNDLED
 from atom_hf.loading import load
@@ -51,18 +51,18 @@ def sampling(options: Namespace) -> dict[str, Any]:
     return {name: getattr(options, name) for name in (*names, "quantize", "seed")}
 
 
-def add_data(parser: ArgumentParser, **data: Any) -> None:
-    parser.add_argument(
-        "--data", nargs="+", action="extend", help="files, folders, globs or hub data sets", **data
-    )
-    parser.add_argument("--text_column")
-    parser.add_argument("--encoding", help="of text files (default: utf-8)")
-    parser.add_argument("--exclude", help="leave out documents that hold this text")
-    parser.add_argument("--dataset_config", dest="config")
-    parser.add_argument("--dataset_split", dest="split", help="of hub data sets (default: train)")
+def add_data(parser: ArgumentParser, required: bool = False) -> None:
+    summary = "files, folders, globs or hub data sets"
+    parser.add_argument("--data", nargs="+", action="extend", required=required, help=summary)
+    for name in READING_FLAGS:
+        many: dict[str, Any] = {"nargs": "+", "action": "extend"}
+        parser.add_argument(f"--{name}", **many if name in ("exclude", "prompt_column") else {})
+
+
+def reading(options: Namespace) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in READING_FLAGS}
 
 
 def sources(options: Namespace) -> list[Source]:
-    names = ("text_column", "encoding", "exclude", "config", "split")
-    reading = {name: getattr(options, name) for name in names}
-    return [Source(path, **reading, streaming=True).pinned() for path in options.data]
+    defaults = {READING_FLAGS[name]: value for name, value in reading(options).items()}
+    return [Source.parse(path, streaming=True, **defaults).locate() for path in options.data]

@@ -13,8 +13,10 @@ from atom_hf.stories.writing import write_story
 
 def add_to(commands: Any) -> None:
     story = add_command(commands, "story", "write a story that uses your words", _story)
-    story.add_argument("--words", nargs="+", help="such as run,shiny,happy")
-    story.add_argument("--features", nargs="+", help=f"any of {', '.join(FEATURES)}")
+    story.add_argument("--words", nargs="+", action="extend", help="such as run,shiny,happy")
+    story.add_argument(
+        "--features", nargs="+", action="extend", help=f"any of {', '.join(FEATURES)}"
+    )
     story.add_argument("--summary")
     story.add_argument("--sentence", help="a sentence that must appear")
     story.add_argument("--json", action="store_true", help="also say how much help it needed")

@@ -7,8 +7,8 @@ from typing import Any
 
 from atom_hf.cli.options import add_command, add_data, sources
 from atom_hf.data.bpe import train_tokenizer
-from atom_hf.data.sources import count
 from atom_hf.files import new_folder
+from atom_hf.validation import count
 
 logger = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ def add_to(commands: Any) -> None:
     add_data(parser, required=True)
     parser.add_argument("--output_dir", type=Path, required=True)
     parser.add_argument("--vocab_size", type=count, default=8192)
-    parser.add_argument("--special_tokens", nargs="+")
+    parser.add_argument("--special_tokens", nargs="+", action="extend")
     parser.add_argument("--documents", type=count, help="how many to learn from (100,000)")
 
 

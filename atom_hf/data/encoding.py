@@ -1,88 +1,150 @@
-"""Documents and examples to token ids, with labels from boundaries that are already known."""
+"""Documents and examples to token ids and a loss mask. The ids are those that inference sees."""
 
 import json
-from collections import defaultdict
-from typing import Any, NamedTuple
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
 
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
+from transformers import PreTrainedTokenizerFast
 
+from atom_hf.data.chat import Renderer, conversation_template
 from atom_hf.data.documents import Passage
 from atom_hf.data.examples import Example
 from atom_hf.modeling.prompts import leading_ids, open_sequence
+from atom_hf.words import word_pattern
 
-WEIGHTED = STRESSED = 2
+WEIGHTED = STRESSED = 2  # the flag of a trained token whose loss `--word_weight` multiplies
+# Put inside a special token's spelling, so that it stays text: the tokenizer looks for special
+# tokens first, and only then normalises these noncharacters away.
+ESCAPE = "\ufdd0\ufdd1"
+T = TypeVar("T")
 
 
 class Labelled(NamedTuple):
     ids: list[int]
-    trained: list[int] | None = None  # 0, 1 or STRESSED for each token. None: all are trained.
-    closes: bool = True  # false for all but the last part of a long document
-    document_start: int = 0  # records are the same document if they agree from here on
+    trained: list[int] | None = None  # 0, 1 or WEIGHTED for each token. None: all are trained.
 
 
 class Encoder:
     """Encodes in batches, which the tokenizer spreads over the cores."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self.specification = tokenizer.backend_tokenizer.to_str()
+    def __init__(self, tokenizer: PreTrainedTokenizerFast, end_ids: Sequence[int] = ()) -> None:
+        """`end_ids` are the tokens that may close a turn, beside the tokenizer's end token."""
+        self.tokenizer, self.specification = tokenizer, tokenizer.backend_tokenizer.to_str()
         self.leading, self.end = leading_ids(tokenizer), tokenizer.eos_token_id
+        ends = [token for token in (self.end, *end_ids) if token < len(tokenizer)]
+        self.ends = dict(zip(tokenizer.convert_ids_to_tokens(ends), ends, strict=True))
+        added = tokenizer.added_tokens_decoder.values()
+        special = {token.content for token in added if token.special} | self.ends.keys()
+        self.spelling = re.compile(f"(?={'|'.join(map(re.escape, special))})(.)", re.DOTALL)
+        self.renderers = {
+            kind: Renderer(
+                tokenizer, conversation_template(tokenizer, kind == "mapped"), [*self.ends]
+            )
+            for kind in ("chat", "mapped")
+        }
         self.backends: dict[tuple[bool, bool], Tokenizer] = {}
 
+    def escape(self, value: T) -> T:
+        """The same text, or nested texts, with no special token in it."""
+        escaped: Any = value
+        if isinstance(value, str):
+            escaped = self.spelling.sub(rf"\1{ESCAPE}", value)
+        elif isinstance(value, list):
+            escaped = [self.escape(item) for item in value]
+        elif isinstance(value, dict):
+            escaped = {self.escape(key): self.escape(item) for key, item in value.items()}
+        return escaped
+
     def passages(self, passages: list[Passage]) -> list[Labelled]:
-        encoded = self._encode([(passage.text, passage.opens, False) for passage in passages])
+        """A special token's spelling means that token, as in a prompt to `generate_text`."""
+        encoded = self._encode([(passage.text, passage.opens) for passage in passages])
         return [
-            Labelled(self.leading * opens + part.ids + [self.end] * closes, closes=closes)
+            Labelled(self.leading * opens + part.ids + [self.end] * closes)
             for (_, opens, closes), part in zip(passages, encoded, strict=True)
         ]
 
-    def examples(self, examples: list[Example]) -> list[Labelled]:
-        # Encoded apart, so the prompt has the same ids here as at inference.
-        requests = [
-            (segment.text, index == 0, segment.markup)
-            for example in examples
-            for index, segment in enumerate(example.segments)
-        ]
-        encoded, results = iter(self._encode(requests, offsets=True)), []
+    def examples(self, examples: list[Example], max_length: int) -> list[list[Labelled]]:
+        """Each example's sequences: as a rule one, and none if it is too long."""
+        bare = iter(self._bare([item for item in examples if item.kind not in self.renderers]))
+        results = []
         for example in examples:
-            ids = open_sequence(next(encoded).ids, self.leading, self.end)
-            trained = [0] * len(ids)
-            for segment in example.segments[1:]:
-                part = next(encoded)
-                more = part.ids + [self.end] * segment.trained
-                flags = [int(segment.trained)] * len(more)
-                for span in segment.stressed:
-                    for token in {part.char_to_token(place) for place in range(*span)} - {None}:
-                        flags[token] = STRESSED
-                ids, trained = ids + more, trained + flags
-            # One story may come with several prompts, and must not lie on both sides of a split.
-            start = trained.count(0) if example.kind == "story" else 0
-            results.append(Labelled(ids, trained, document_start=start))
+            is_chat = example.kind in self.renderers
+            sequences = self._conversation(example, max_length) if is_chat else [next(bare)]
+            results.append([] if len(sequences[-1].ids) > max_length else sequences)
         return results
 
-    def _encode(self, requests: list[tuple[str, bool, bool]], offsets: bool = False) -> list[Any]:
-        """Each request is (text, whether it opens a sequence, whether it is markup)."""
-        groups = defaultdict(list)
-        for index, (_, opens, markup) in enumerate(requests):
-            groups[opens, markup].append(index)
-        results: list[Any] = [None] * len(requests)
-        for mode, indices in groups.items():
-            texts = [requests[index][0] for index in indices]
+    def _bare(self, examples: list[Example]) -> list[Labelled]:
+        """Prompt and response are encoded apart, so the prompt has `generate_text`'s ids."""
+        prompts = [
+            self.escape(item.texts[0]) if item.kind == "story" else item.texts[0]
+            for item in examples
+        ]
+        responses = [self.escape(item.texts[1]) for item in examples]
+        asked = self._encode([(prompt, True) for prompt in prompts])
+        answered = self._encode([(response, False) for response in responses], offsets=True)
+        results = []
+        for example, text, prompt, response in zip(
+            examples, responses, asked, answered, strict=True
+        ):
+            ids, flags = open_sequence(prompt.ids, self.leading, self.end), [1] * len(response)
+            for use in filter(None, (word_pattern(word).search(text) for word in example.words)):
+                for token in map(response.char_to_token, range(*use.span())):
+                    if token is not None:
+                        flags[token] = WEIGHTED
+            results.append(Labelled([*ids, *response.ids, self.end], [0] * len(ids) + flags + [1]))
+        return results
+
+    def _conversation(self, example: Example, max_length: int) -> list[Labelled]:
+        """A reply extends the sequence so far only if its own prompt begins with that sequence."""
+        escaped = example._replace(
+            messages=self.escape(example.messages), tools=self.escape(example.tools)
+        )
+        sequences: list[Labelled] = []
+        for prompt, reply, end in self.renderers[example.kind].turns(escaped):
+            asked, joint = (
+                part.ids for part in self._encode([(prompt, True), (prompt + reply, True)])
+            )
+            if asked and joint[: len(asked)] == asked:
+                answer = joint[len(asked) :]
+            else:  # a token would straddle the boundary, but at inference the prompt ends there
+                answer = self._encode([(reply, False)])[0].ids
+            flags = [0] * len(asked)
+            if sequences and asked[: len(sequences[-1].ids)] == sequences[-1].ids:
+                earlier = sequences.pop().trained or []
+                flags[: len(earlier)] = earlier
+            answer.append(self.ends[end])
+            sequences.append(Labelled(asked + answer, flags + [1] * len(answer)))
+            if len(sequences[-1].ids) > max_length:
+                break
+        return sequences
+
+    def _encode(self, requests: list[tuple[str, bool]], offsets: bool = False) -> list[Encoding]:
+        """Each request is (text, whether it opens a sequence)."""
+        modes = [(opens, ESCAPE in text) for text, opens in requests]
+        encoded = {}
+        for mode in set(modes):
+            texts = [text for (text, _), own in zip(requests, modes, strict=True) if own == mode]
             backend = self._backend(*mode)
             encode = backend.encode_batch if offsets else backend.encode_batch_fast
-            encodings = encode(texts, add_special_tokens=False)
-            for index, encoding in zip(indices, encodings, strict=True):
-                results[index] = encoding
-        return results
+            encoded[mode] = iter(encode(texts, add_special_tokens=False))
+        return [next(encoded[mode]) for mode in modes]
 
-    def _backend(self, opens: bool, markup: bool) -> Tokenizer:
-        if (opens, markup) not in self.backends:
+    def _backend(self, opens: bool, escaped: bool) -> Tokenizer:
+        if (opens, escaped) not in self.backends:
             parts = json.loads(self.specification) | {"padding": None, "truncation": None}
             if not opens:
                 for stage in ("normalizer", "pre_tokenizer"):
                     parts[stage] = _without_prefix(parts[stage])
-            backend = self.backends[opens, markup] = Tokenizer.from_str(json.dumps(parts))
-            backend.encode_special_tokens = not markup
-        return self.backends[opens, markup]
+            if escaped:
+                remove = {"type": "Replace", "pattern": {"String": ESCAPE}, "content": ""}
+                stages = [remove, *filter(None, [parts["normalizer"]])]
+                parts["normalizer"] = {"type": "Sequence", "normalizers": stages}
+                for token in parts["added_tokens"]:
+                    token["normalized"] &= not self.spelling.match(token["content"])
+            self.backends[opens, escaped] = Tokenizer.from_str(json.dumps(parts))
+        return self.backends[opens, escaped]
 
 
 def _without_prefix(stage: Any) -> Any:

@@ -1,228 +1,223 @@
-"""Rows to instruction examples: text whose trained parts are known before it is tokenised."""
+"""Rows to instruction examples: conversations, and which of their replies carry loss."""
 
-import json
 import re
-from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
-from jinja2 import TemplateError
-
-from atom_hf.data.documents import clean
+from atom_hf.data import columns
+from atom_hf.data.columns import FLAGS, Kind, Layout
 from atom_hf.data.instruct import InstructParser
-from atom_hf.data.readers import LINE, Row, Schema, column_name
+from atom_hf.data.messages import (
+    Message,
+    as_text,
+    from_cell,
+    is_conversation,
+    is_marked_wrong,
+    read_messages,
+)
+from atom_hf.data.rows import LINE, Report, Row, Schema
 from atom_hf.data.sources import Source
 from atom_hf.modeling.errors import AtomError
-from atom_hf.modeling.prompts import RESPONSE, STORY, chat_template, story_prompt
-from atom_hf.stories.text import word_pattern
+from atom_hf.modeling.prompts import story_prompt
 
-# Tried in this order.
-KINDS = {
-    "messages": {"messages"},
-    "completion": {"prompt", "completion"},
-    "alpaca": {"instruction", "output"},
-    "story": {"story"},
-    "raw": {"text"},
-}
-SCHEMA = Schema(
-    "instruction columns",
-    list(KINDS.values()),
-    "Name them prompt and completion; instruction, input and output; messages; or words, "
-    "features, summary and story.",
-)
-ROLES = ("system", "user", "assistant")
 TRAILING_SUMMARY = re.compile(r"\n[ \t]*Summary:(?=\s*[^\n]*\Z)")
 # Columns that belong in a prompt, and the kinds of row that have no place for them.
 UNPLACED = {
-    "completion": {"system", "instruction", "input", "context"},
-    "story": {"system", "instruction", "input", "context", "prompt"},
+    "completion": {*columns.SYSTEM, "history", "tools", "instruction", "input", "context"},
+    "story": {*columns.SYSTEM, "instruction", "input", "context", "prompt"},
 }
 
 
-class Segment(NamedTuple):
-    text: str
-    trained: bool = False  # if so, the end token follows it and both carry loss
-    markup: bool = False  # whether a special token's spelling here means that token
-    stressed: tuple[tuple[int, int], ...] = ()  # where each requested word first appears
-
-
 class Example(NamedTuple):
-    kind: str
-    segments: list[Segment]
+    kind: Kind  # a story's or a completion's first message is its whole prompt, with no template
+    messages: list[Message]  # up to the last trained reply
+    trained: tuple[int, ...] = (1,)  # indices of messages
+    tools: list[dict[str, Any]] | None = None
+    words: tuple[str, ...] = ()  # that a story was asked to use
+    where: str = ""
+
+    @property
+    def texts(self) -> list[str]:
+        return [message["content"] for message in self.messages]
+
+    @property
+    def subject(self) -> str:
+        """What must not lie on both sides of a split: a story, or any other example's prompt."""
+        return self.texts[1] if self.kind == "story" else "\n".join(self.texts[: self.trained[0]])
 
 
-def conversation_template(tokenizer: Any) -> str:
-    """The model's own chat template, unless it has none or has only the story template."""
-    if tokenizer.chat_template and tokenizer.get_chat_template() != chat_template(STORY):
-        return str(tokenizer.get_chat_template())
-    return chat_template(RESPONSE)
-
-
-def read_examples(source: Source, tokenizer: Any, counts: Counter[str]) -> Iterator[Example]:
+def read_examples(source: Source, report: Report) -> Iterator[Example]:
     """Rows that lack a prompt or a response are counted as broken."""
-    for example in _examples(source, tokenizer, counts):
-        if source.exclude and any(source.exclude in part.text for part in example.segments):
-            counts["excluded"] += 1
+    for example in _examples(source, report):
+        if source.exclude and any(map(source.excludes, example.texts)):
+            report.counts["excluded"] += 1
         else:
-            if example.segments[-1].text.rstrip().endswith(tokenizer.eos_token):
-                counts["spelled end token"] += 1
             yield example
 
 
-def _examples(source: Source, tokenizer: Any, counts: Counter[str]) -> Iterator[Example]:
-    raw, chat = InstructParser(counts), _Chat(tokenizer)
-    for row in source.rows(SCHEMA):
-        if LINE in row.fields:
-            yield from map(_story, raw.add(row.fields[LINE]) if row.fields[LINE] else raw.close())
+def holds_examples(source: Source) -> bool:
+    """For a job that takes either: whether the source has prompts and responses, or documents."""
+    if source.prompt_column or source.response_column or source.text_column or source.sample_by:
+        return bool(source.prompt_column or source.response_column)
+    wanted = columns.instruction_schema(source)
+    either = Schema(
+        "text column or instruction columns",
+        lambda names: wanted.accepts(names) or "content" in names,
+        f"Name them with --text_column, or with {FLAGS}.",
+    )
+    raw = InstructParser(Report())
+    for where, fields in islice(source.rows(either, Report()), 200):
+        if LINE in fields or fields.keys() == {"text"}:
+            text = fields.get(LINE) or f"{fields.get('text') or ''}\n"
+            if any(len(record) > 1 for record in raw.add(text)):
+                return True
+        elif any(fields.values()):
+            if not either.accepts(fields):
+                raise either.refuse(where, fields)
+            found = columns.layouts(fields, source)
+            is_plain = not found or "text" in fields or found[0] == Layout("story", "story")
+            return not is_plain
+    return False
+
+
+def _examples(source: Source, report: Report) -> Iterator[Example]:
+    schema, raw = columns.instruction_schema(source), InstructParser(report)
+    report.column_flag = FLAGS
+    known: dict[tuple[str, ...], list[Layout]] = {}
+    for row in source.rows(schema, report):
+        fields = row.fields
+        if LINE in fields:
+            report.read_as("TinyStoriesInstruct text")
+            yield from map(_story, raw.add(fields[LINE]) if fields[LINE] else raw.close())
             continue
-        present = {name for name, value in row.fields.items() if value not in (None, "")}
-        kinds = [kind for kind, needed in KINDS.items() if needed <= present]
+        if (names := tuple(fields)) not in known:
+            known[names] = columns.layouts(names, source)
+            report.saw(names)
+        present = {name for name, value in fields.items() if value not in (None, "")}
+        layout = next((item for item in known[names] if _is_filled(item, present)), None)
         if not present:
-            if row.fields.keys() == {"text"}:  # a blank line of the raw form
+            if names == ("text",):  # a blank line of the raw form
                 yield from map(_story, raw.add("\n"))
-        elif not kinds:
-            if not any(needed & row.fields.keys() for needed in KINDS.values()):
-                raise SCHEMA.refuse(row.where, row.fields)
-            counts["broken"] += 1
-        elif kinds[0] == "raw":
+        elif not layout:
+            if not known[names] and not _is_half(names):
+                raise schema.refuse(row.where, names)
+            report.counts["broken"] += 1
+        elif layout.kind == "raw":
             # The hub's copy has a line per row; other copies have a record per row.
-            text = _text(row, "text")
+            report.saw(["text"], ["text"])
+            text = as_text(fields["text"])
             yield from map(_story, raw.add(f"{text}\n"))
             if "\n" in text.strip():
                 yield from map(_story, raw.close())
-        elif (example := _example(kinds[0], row, chat)) and _is_whole(example):
-            yield example
         else:
-            counts["broken"] += 1
+            others = present - set(layout.columns)
+            verdicts = [name for name in others if is_marked_wrong({name: fields[name]})]
+            report.saw(names, layout.columns + verdicts)
+            if verdicts:
+                report.counts["marked wrong"] += 1
+            elif example := _example(layout, row, report):
+                yield example
     yield from map(_story, raw.close())
 
 
-def _is_whole(example: Example) -> bool:
-    responses = [segment.text.strip() for segment in example.segments if segment.trained]
-    return bool(responses) and all(responses)
+def _is_filled(layout: Layout, present: set[str]) -> bool:
+    return layout.response in present and (not layout.prompt or bool(present & set(layout.prompt)))
 
 
-def _example(kind: str, row: Row, chat: "_Chat") -> Example | None:
-    if unplaced := sorted(name for name in UNPLACED.get(kind, ()) if row.fields.get(name)):
+def _is_half(names: tuple[str, ...]) -> bool:
+    """Whether this is a row of a known kind that has lost its prompt or its response."""
+    return set(names) <= {*columns.REQUESTS, *columns.RESPONSES, *columns.STORY_FIELDS}
+
+
+def _example(layout: Layout, row: Row, report: Report) -> Example | None:
+    where, fields = row
+    if layout.rivals:
         raise AtomError(
-            f"{row.where} has {unplaced[0]} beside {kind}, so it would be ignored. Remove that "
-            f"column, or rename the columns. {SCHEMA.mend}"
+            f"{where} has both {layout.response} and {layout.rivals[0]}. Name the one to train "
+            "on with --response_column."
+        )
+    kind = layout.kind
+    if kind == "completion" and is_conversation(fields["prompt"]):
+        kind = "chat"
+    if unplaced := sorted(name for name in UNPLACED.get(kind, ()) if fields.get(name)):
+        raise AtomError(
+            f"{where} has {unplaced[0]} beside {kind}, so it would be ignored. Remove that "
+            f"column, or name the columns to use with {FLAGS}."
         )
     if kind == "story":
-        names = ("story", "words", "features", "summary", "sentence", "random_sentence")
-        return _story({name: _text(row, name).strip() for name in names})
-    if kind == "completion" and not isinstance(row.fields["prompt"], list):
-        # No template: the prompt is encoded just as `generate_text` will encode it.
-        prompt = Segment(_text(row, "prompt"), markup=True)
-        return Example(kind, [prompt, Segment(_text(row, "completion"), trained=True)])
-    if kind == "alpaca":
-        parts = (_text(row, name).strip() for name in ("instruction", "input", "context"))
-        request = "\n\n".join(filter(None, parts))
-        turns, first = [("user", request), ("assistant", _text(row, "output"))], 0
+        example = _story(fields)
     elif kind == "completion":
-        first = len(turns := _turns(row, "prompt"))
-        turns += _turns(row, "completion")
+        example = Example(kind, _exchange(as_text(fields["prompt"]), as_text(fields["completion"])))
     else:
-        turns, first = _turns(row, "messages"), 0
-    if any(role == "user" and not content.strip() for role, content in turns):
+        example = _conversation(kind, layout, row)
+    if not example.trained and any(map(is_marked_wrong, example.messages)):
+        report.counts["marked wrong"] += 1
         return None
-    if (system := _text(row, "system").strip()) and "system" not in dict(turns):
-        turns, first = [("system", system), *turns], first + 1
-    return Example("chat", chat.segments(row.where, turns, first))
+    if not _is_whole(example):
+        report.counts["broken"] += 1
+        return None
+    return example._replace(messages=example.messages[: example.trained[-1] + 1], where=where)
 
 
-def _story(record: dict[str, str]) -> Example:
-    story, *trailing = TRAILING_SUMMARY.split(record["story"], maxsplit=1)
-    story, words = story.strip(), _items(record.get("words", ""))
-    prompt = story_prompt(
-        words,
-        _items(record.get("features", "")),
-        record.get("summary") or "".join(trailing),
-        record.get("random_sentence") or record.get("sentence"),
-    )
-    uses = tuple(use.span() for word in words if (use := word_pattern(word).search(story)))
-    return Example("story", [Segment(prompt), Segment(story, trained=True, stressed=uses)])
+def _is_whole(example: Example) -> bool:
+    needed = [example.messages[index] for index in example.trained]
+    if example.kind != "completion":
+        needed += [message for message in example.messages if message["role"] == "user"]
+    filled = (message["content"].strip() or "tool_calls" in message for message in needed)
+    return bool(example.trained) and all(filled)
 
 
-def _items(text: str) -> list[str]:
+def _exchange(prompt: str, response: str) -> list[Message]:
+    return [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
+
+
+def _conversation(kind: Kind, layout: Layout, row: Row) -> Example:
+    where, fields = row
+    extras = {name: fields[name] for name in layout.optional if fields[name]}
+    prompts, response = [fields[name] for name in layout.prompt], fields[layout.response]
+    messages = read_messages(extras.get("history", []), where, "history")
+    if prompts and is_conversation(prompts[0]):
+        messages += read_messages(prompts[0], where, layout.prompt[0])
+        first = len(messages)
+    else:
+        first = 0  # Alpaca's earlier replies are trained too, as LLaMA-Factory has it
+        if prompts:
+            parts = (as_text(part).strip() for part in prompts)
+            messages.append({"role": "user", "content": "\n\n".join(filter(None, parts))})
+    if not prompts or is_conversation(response):
+        turns = read_messages(response, where, layout.response)
+        repeats_prompt = turns[0]["role"] != "assistant" if turns else False
+        messages = turns if repeats_prompt else messages + turns
+    else:
+        messages.append({"role": "assistant", "content": as_text(response)})
+    system = next((as_text(extras[name]).strip() for name in columns.SYSTEM if name in extras), "")
+    if system and not any(message["role"] == "system" for message in messages):
+        messages, first = [{"role": "system", "content": system}, *messages], first + 1
+    trained = [
+        index
+        for index, message in enumerate(messages)
+        if index >= max(first, 1) and message["role"] == "assistant"
+        if not is_marked_wrong(message)
+    ]
+    return Example(kind, messages, tuple(trained), from_cell(extras.get("tools"), where, "tools"))
+
+
+def _story(record: dict[str, Any]) -> Example:
+    given = {
+        field: next((record[name] for name in aliases if record.get(name)), "")
+        for field, aliases in columns.STORY_FIELDS.items()
+    }
+    story, *trailing = TRAILING_SUMMARY.split(as_text(record["story"]).strip(), maxsplit=1)
+    words = _items(given["words"])
+    summary = as_text(given["summary"]).strip() or "".join(trailing)
+    prompt = story_prompt(words, _items(given["features"]), summary, as_text(given["sentence"]))
+    return Example("story", _exchange(prompt, story.strip()), words=tuple(words))
+
+
+def _items(value: object) -> list[str]:
     """A list, from however a table cell spells one: `a, b`, `a;b` or `['a', 'b']`."""
+    text = as_text(", ".join(map(str, value)) if isinstance(value, list) else value).strip()
     if text.startswith("[") and (quoted := re.findall(r"""(['"])(.*?)\1""", text)):
         return [item for _, item in quoted]
     return [item for part in re.split("[,;]", text.strip("[]")) if (item := part.strip())]
-
-
-def _text(row: Row, name: str, value: Any = None) -> str:
-    value = row.fields.get(name) if value is None else value
-    if isinstance(value, list) and name in ("words", "features"):
-        value = ", ".join(map(str, value))
-    if isinstance(value, list | dict):
-        raise AtomError(f"{row.where}: {name} must be text, not a {type(value).__name__}.")
-    # Spaces at either end are kept: in a prompt or a completion they matter.
-    return "" if value is None else clean(f".{value}.")[1:-1]
-
-
-def _turns(row: Row, name: str) -> list[tuple[str, str]]:
-    messages = row.fields[name]
-    try:
-        if isinstance(messages, str):  # a table cell holds them as JSON
-            messages = json.loads(messages)
-        messages = [{column_name(key): item for key, item in turn.items()} for turn in messages]
-        turns = [(column_name(turn["role"]), turn["content"] or "") for turn in messages]
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
-        shape = 'a list of {"role": ..., "content": ...} objects'
-        raise AtomError(f"{row.where}: {name} must be {shape}.") from error
-    if unknown := [role for role, _ in turns if role not in ROLES]:
-        raise AtomError(f"{row.where} has the role {unknown[0]}. Use {', '.join(ROLES)}.")
-    return [(role, _text(row, "content", content)) for role, content in turns]
-
-
-class _Chat:
-    """Lays conversations out by the chat template, without ever searching their text."""
-
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer, self.template = tokenizer, conversation_template(tokenizer)
-        special = [token for token in tokenizer.added_tokens_decoder.values() if token.special]
-        self.special = re.compile("|".join(re.escape(token.content) for token in special))
-        self.frames: dict[tuple[str, ...], list[str]] = {}
-
-    def segments(self, where: str, turns: list[tuple[str, str]], first: int) -> list[Segment]:
-        """Loss falls on the assistant's turns from `first` on."""
-        trained = [
-            n for n, (role, _) in enumerate(turns) if role == "assistant" and n >= max(first, 1)
-        ]
-        if not trained:
-            return []
-        turns = turns[: trained[-1] + 1]
-        frame = self._frame(where, tuple(role for role, _ in turns))
-        segments, pending = [], frame[0]
-        for index, (_, content) in enumerate(turns):
-            after = frame[index + 1]
-            if index in trained:
-                if not after.lstrip(" ").startswith(end := self.tokenizer.eos_token):
-                    raise AtomError(
-                        f"The model's chat template does not close a reply with its end token "
-                        f"({end}), so it would not learn to stop. Use prompt/completion columns."
-                    )
-                segments += [Segment(pending, markup=True), Segment(content, trained=True)]
-                pending = after.partition(end)[2]
-            elif self.special.search(content):
-                segments += [Segment(pending, markup=True), Segment(content)]
-                pending = after
-            else:
-                pending += content + after
-        return segments
-
-    def _frame(self, where: str, roles: tuple[str, ...]) -> list[str]:
-        """What the template writes before, between and after turns with these roles."""
-        if roles not in self.frames:
-            blanks = [{"role": role, "content": "\ue000"} for role in roles]
-            try:
-                text = self.tokenizer.apply_chat_template(
-                    blanks, chat_template=self.template, tokenize=False
-                )
-            except TemplateError as error:
-                raise AtomError(f"{where} does not fit the chat template: {error}") from error
-            if text.count("\ue000") != len(roles):
-                raise AtomError(f"{where}: the model's chat template drops or repeats a turn.")
-            self.frames[roles] = text.split("\ue000")
-        return self.frames[roles]

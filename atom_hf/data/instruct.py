@@ -1,10 +1,10 @@
 """Parses the raw text of TinyStoriesInstruct, a line at a time."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator
 
 from atom_hf.data.documents import SEPARATOR
+from atom_hf.data.rows import Report
 
 FIELD = re.compile(r"\s*(words|features|summary|random sentence|story)\s*:(.*)", re.I | re.DOTALL)
 LONGEST_RECORD = 2**20  # characters; past it, this is no record and is not kept in memory
@@ -13,8 +13,8 @@ LONGEST_RECORD = 2**20  # characters; past it, this is no record and is not kept
 class InstructParser:
     """Turns lines into dictionaries of words, features, summary, random_sentence and story."""
 
-    def __init__(self, counts: Counter[str]) -> None:
-        self.counts = counts
+    def __init__(self, report: Report) -> None:
+        self.counts = report.counts
         self.lines: list[str] = []
         self.size = 0
 

@@ -1,119 +1,131 @@
 """Files to rows, in bounded memory. Every row knows its place, for messages."""
 
 import codecs
-import csv
 import json
 import lzma
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from itertools import chain, islice
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import IO, TYPE_CHECKING, Any
 
 import fsspec
+from zstandard import ZstdError
 
+from atom_hf.data.rows import LINE, Report, Row, Schema, as_row, column_name
+from atom_hf.data.tables import read_delimited, read_workbook
 from atom_hf.modeling.errors import AtomError
 
-COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz"}
+if TYPE_CHECKING:
+    from datasets import Dataset, IterableDataset
+
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd"}
+SAVED_DATASET = "state.json"  # stands for the folder that `Dataset.save_to_disk` wrote
 LINE_PIECE = 2**16  # characters of one line that are read at a time
 JSON_LIMIT = 2**28  # characters of a .json file, which has to be parsed whole
-HEADER_SEARCH = 20  # lines in which a table's header may lie
-
-
-class Row(NamedTuple):
-    """Named fields, or one line of a text file under the name LINE ("" at the file's end)."""
-
-    where: str
-    fields: dict[str, Any]
-
-
-LINE = "\n"
+UTF8 = "utf-8-sig"
 
 
 @dataclass(frozen=True)
-class Schema:
-    """The columns that a task can use: any one of the sets."""
+class File:
+    path: Path
+    encoding: str
+    schema: Schema
+    report: Report
 
-    wanted: str
-    column_sets: list[set[str]] = field(hash=False)
-    mend: str
-
-    def accepts(self, columns: Iterable[str]) -> bool:
-        names = set(columns)
-        return any(needed <= names for needed in self.column_sets)
-
-    def refuse(self, where: object, columns: Iterable[str]) -> AtomError:
-        found = ", ".join(name[:30] for name in columns) or "none"
-        return AtomError(f"{where} has no {self.wanted} (found: {found}). {self.mend}")
-
-
-def column_name(name: object) -> str:
-    return "_".join(str(name).lower().split())
+    @contextmanager
+    def lines(self, limit: int = -1) -> Iterator[Iterator[str]]:
+        if self.encoding != UTF8 and _is_garbled_by(self.path, self.encoding):
+            raise AtomError(
+                f"{self.path} is UTF-8, which --encoding {self.encoding} would garble. Save all "
+                f'the files as UTF-8, or name only the others: --data "{{path: FILE, encoding: '
+                f'{self.encoding}}}".'
+            )
+        with open_file(self.path, "rt", encoding=self.encoding) as file:
+            yield _lines(file, limit)
 
 
-def format_of(path: Path) -> str | None:
+def suffix_of(path: Path) -> str:
+    """In lower case, and under any compression's."""
     name = Path(path.name.lower())
-    suffix = (name.with_suffix("") if name.suffix in COMPRESSIONS else name).suffix
-    return suffix if suffix in READERS else None
+    return (name.with_suffix("") if name.suffix in COMPRESSIONS else name).suffix
 
 
-def read_file(path: Path, schema: Schema, encoding: str) -> Iterator[Row]:
-    if not (suffix := format_of(path)):
-        raise AtomError(f"{path} is not a known kind of file. Use {', '.join(READERS)}.")
+def is_saved_dataset(path: Path) -> bool:
+    return path.name == SAVED_DATASET and path.with_name("dataset_info.json").exists()
+
+
+def read_file(path: Path, schema: Schema, encoding: str, report: Report) -> Iterator[Row]:
+    """A file of no known kind is read as text."""
     try:
         "a".encode(encoding)  # refuses codecs that are not for text, too
-        encoding = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+        encoding = UTF8 if codecs.lookup(encoding).name == "utf-8" else encoding
     except LookupError:
         raise AtomError(f"--encoding {encoding} is unknown. Try cp1252 or utf-16.") from None
+    read = _saved_dataset if is_saved_dataset(path) else READERS.get(suffix_of(path), _text)
     try:
-        yield from READERS[suffix](path, schema, encoding)
+        yield from read(File(path, encoding, schema, report))
     except UnicodeError as error:
         line, name = _undecodable_line(path, encoding), encoding.removesuffix("-sig")
-        raise AtomError(
-            f"{path}, line {line} is not {name} text. Pass --encoding, such as --encoding cp1252 "
-            "or --encoding utf-16."
-        ) from error
-    except (EOFError, OSError, lzma.LZMAError, zlib.error) as error:
+        mend = "Pass --encoding, such as --encoding cp1252 or --encoding utf-16."
+        if suffix_of(path) not in READERS:
+            mend += f" If it is no text file, save it as one of {', '.join(READERS)}."
+        raise AtomError(f"{path}, line {line} is not {name} text. {mend}") from error
+    except (EOFError, OSError, lzma.LZMAError, zlib.error, ZstdError) as error:
         raise AtomError(f"{path} cannot be read, or is cut short: {error}.") from error
 
 
-def _open(path: Path, encoding: str, errors: str = "strict") -> Any:
+def open_file(path: Path, mode: str = "rb", **text: str) -> IO[Any]:
     compression = COMPRESSIONS.get(path.suffix.lower())
-    files = fsspec.filesystem("file")
-    return files.open(str(path), "rt", compression=compression, encoding=encoding, errors=errors)
+    return fsspec.filesystem("file").open(str(path), mode, compression=compression, **text)
+
+
+def _is_garbled_by(path: Path, encoding: str) -> bool:
+    """Text in another encoding is all but never valid UTF-8 as well, unless both read it alike."""
+    with (
+        open_file(path, "rt", encoding="utf-8") as as_utf8,
+        open_file(path, "rt", encoding=encoding, errors="replace") as as_named,
+    ):
+        try:
+            return sum(line != as_named.read(len(line)) for line in _lines(as_utf8, LINE_PIECE)) > 0
+        except UnicodeError:
+            return False
 
 
 def _undecodable_line(path: Path, encoding: str) -> int:
     if encoding.lower().startswith(("utf-16", "utf16")):
         return 1
-    with _open(path, encoding, errors="replace") as file:
+    with open_file(path, "rt", encoding=encoding, errors="replace") as file:
         return next((number for number, line in enumerate(file, 1) if "\ufffd" in line), 1)
 
 
-def _lines(file: TextIO, limit: int = -1) -> Iterator[str]:
+def _lines(file: IO[str], limit: int) -> Iterator[str]:
     while line := file.readline(limit):
         if "\0" in line:  # valid UTF-8, but no text has it: this is UTF-16 or binary
             raise UnicodeError
         yield line.lstrip("\ufeff") or "\n"  # joined files keep their byte-order marks
 
 
-def _text(path: Path, schema: Schema, encoding: str) -> Iterator[Row]:
-    number, name = 1, str(path)
-    with _open(path, encoding) as file:
-        for line in _lines(file, LINE_PIECE):
+def _text(file: File) -> Iterator[Row]:
+    number, name = 1, str(file.path)
+    with file.lines(LINE_PIECE) as lines:
+        for line in lines:
             yield Row(f"{name}, line {number}", {LINE: line})
             number += line.endswith("\n")
     yield Row(name, {LINE: ""})
 
 
-def _json_lines(path: Path, schema: Schema, encoding: str) -> Iterator[Row]:
-    with _open(path, encoding) as file:
-        for number, line in enumerate(_lines(file), 1):
+def _json_lines(file: File) -> Iterator[Row]:
+    name = str(file.path)
+    file.report.read_as("JSON lines")
+    with file.lines() as lines:
+        for number, line in enumerate(lines, 1):
             if line := line.strip():
-                where = f"{path}, line {number}"
+                where = f"{name}, line {number}"
                 try:
-                    yield _row(where, json.loads(line))
+                    yield as_row(where, json.loads(line))
                 except json.JSONDecodeError as error:
                     raise AtomError(
                         f"{where} is not JSON ({error.msg}, column {error.colno}). Each line must "
@@ -121,112 +133,96 @@ def _json_lines(path: Path, schema: Schema, encoding: str) -> Iterator[Row]:
                     ) from error
 
 
-def _json(path: Path, schema: Schema, encoding: str) -> Iterator[Row]:
-    with _open(path, encoding) as file:
-        text = file.read(JSON_LIMIT + 1)
-    if len(text) > JSON_LIMIT:
-        raise AtomError(f"{path} is over {JSON_LIMIT >> 20} MB. Save it as .jsonl, a row a line.")
+def _json(file: File) -> Iterator[Row]:
+    path, pieces, size = file.path, [], 0
+    with file.lines(LINE_PIECE) as lines:
+        for piece in lines:
+            pieces.append(piece)
+            if (size := size + len(piece)) > JSON_LIMIT:
+                raise AtomError(
+                    f"{path} is over {JSON_LIMIT >> 20} MB. Save it as .jsonl, a row a line."
+                )
+    text = "".join(pieces)
+    pieces.clear()
     try:
         value = json.loads(text if text.strip() else "[]")
     except json.JSONDecodeError as error:
         if error.msg != "Extra data":
             raise AtomError(f"{path}, line {error.lineno} is not JSON: {error.msg}.") from error
-        yield from _json_lines(path, schema, encoding)  # as `datasets` saves under this suffix
+        yield from _json_lines(file)  # as `datasets` saves under this suffix
         return
-    if isinstance(value, dict):
-        lists = [item for item in value.values() if isinstance(item, list)]
-        # Beside other fields, a list of strings is more likely tags than rows.
-        rows = [found for found in lists if len(value) == 1 or dict in map(type, found)]
-        wraps_rows = len(rows) == 1 and not schema.accepts(map(column_name, value))
-        value = rows[0] if wraps_rows else [value]
+    if isinstance(value, dict) and (key := _key_of_rows(file, value)) is not None:
+        file.report.read_as(f"the JSON list under {key!r}")
+        value = value[key]
+    else:
+        file.report.read_as("JSON")
     for number, item in enumerate(value if isinstance(value, list) else [value], 1):
-        yield _row(f"{path}, item {number}", item)
+        yield as_row(f"{path}, item {number}", item)
 
 
-def _row(where: str, value: Any) -> Row:
-    if isinstance(value, str):
-        value = {"text": value}
-    if not isinstance(value, dict | None):
-        raise AtomError(f"{where} is a {type(value).__name__}, not an object with named fields.")
-    fields = (value or {}).items()  # NaN is how pandas spells a missing value
-    return Row(where, {column_name(name): item if item == item else None for name, item in fields})
+def _key_of_rows(file: File, wrapper: dict[str, Any]) -> str | None:
+    """Where an object holds its list of rows. None if it is a row itself."""
+
+    def is_usable(value: object) -> bool:
+        return isinstance(value, dict) and file.schema.accepts(list(map(column_name, value)))
+
+    lists = {key: items for key, items in wrapper.items() if isinstance(items, list)}
+    usable = [key for key, items in lists.items() if any(map(is_usable, items))]
+    if len(usable) > 1:
+        raise AtomError(
+            f"{file.path} holds rows under both {usable[0]!r} and {usable[1]!r}. Save each list "
+            "as a file of its own."
+        )
+    if usable or is_usable(wrapper):
+        return usable[0] if usable else None
+    # Beside other fields, a list of strings is more likely tags than rows.
+    rows = [key for key, items in lists.items() if len(wrapper) == 1 or dict in map(type, items)]
+    return rows[0] if len(rows) == 1 else None
 
 
-def _table(path: Path, schema: Schema, encoding: str) -> Iterator[Row]:
-    csv.field_size_limit(2**30)
-    with _open(path, encoding) as file:
-        lines = _lines(file)
-        head = list(islice(lines, HEADER_SEARCH))
-        if not any(line.strip() for line in head):
-            return
-        skipped, delimiter, header = _find_header(path, head, schema)
-        reader = csv.reader(chain(head[skipped:], lines), delimiter=delimiter, strict=True)
-        number = skipped + 1
-        try:
-            for cells in reader:
-                where, number = f"{path}, line {number}", skipped + reader.line_num + 1
-                if not "".join(cells).strip() or list(map(column_name, cells)) == header:
-                    continue
-                fields = dict(zip(header, cells, strict=False))
-                if "".join(cells[len(header) :]).strip() or len(cells) < len(header):
-                    raise AtomError(
-                        f"{where} has {len(cells)} cells, but the header has {len(header)}. Put "
-                        f'"quotes" around cells that hold {delimiter!r} or a line break.'
-                    )
-                yield Row(where, fields)
-        except csv.Error as error:
-            raise AtomError(
-                f"{path}, line {number} has a stray or unclosed quote ({error}). Put the whole "
-                'cell in "quotes", and double each quote inside it.'
-            ) from error
+def _table(file: File) -> Iterator[Row]:
+    with file.lines() as lines:
+        yield from read_delimited(file.path, lines, file.schema, file.report)
 
 
-def _find_header(path: Path, head: list[str], schema: Schema) -> tuple[int, str, list[str]]:
-    """The first line that names usable columns: (lines up to it, delimiter, names)."""
-    delimiters = "\t,;|" if format_of(path) == ".tsv" else ",;\t|"
-    readings = []
-    for number, line in enumerate(head, 1):
-        splits = [(mark, next(csv.reader([line], delimiter=mark), [])) for mark in delimiters]
-        delimiter, cells = max(splits, key=lambda split: len(split[1]))
-        readings.append((number, delimiter, [column_name(cell) for cell in cells]))
-    usable = [reading for reading in readings if schema.accepts(reading[2])]
-    if not usable:
-        raise schema.refuse(path, next(names for _, _, names in readings if any(names)))
-    # The fullest, since a title such as "Story" can look like a header of one column.
-    header = max(usable, key=lambda reading: sum(map(bool, reading[2])))
-    below = next((reading for reading in readings[header[0] :] if any(reading[2])), header)
-    if below in usable and sum(map(bool, header[2])) == 1:
-        header = below
-    if twice := [name for name in header[2] if name and header[2].count(name) > 1]:
-        raise AtomError(f"{path}, line {header[0]} names the column {twice[0]} twice. Rename one.")
-    return header
-
-
-def _parquet(path: Path, schema: Schema, encoding: str) -> Iterator[Row]:
+def _parquet(file: File) -> Iterator[Row]:
     from pyarrow import ArrowException, parquet
 
+    path = file.path
+    file.report.read_as("Parquet")
+    with path.open("rb") as stream:  # some name a file .gz for the compression inside it
+        is_bare = stream.read(4) == b"PAR1"
     try:
-        with path.open("rb") as file:  # some name a file .gz for the compression inside it
-            compression = None if file.read(4) == b"PAR1" else COMPRESSIONS.get(path.suffix.lower())
-        with fsspec.filesystem("file").open(str(path), compression=compression) as file:
-            batches = parquet.ParquetFile(file).iter_batches(256)
+        with path.open("rb") if is_bare else open_file(path) as stream:
+            batches = parquet.ParquetFile(stream).iter_batches(256)
             for number, item in enumerate(chain.from_iterable(b.to_pylist() for b in batches), 1):
-                yield _row(f"{path}, row {number}", item)
+                yield as_row(f"{path}, row {number}", item)
     except ArrowException as error:
         raise AtomError(f"{path} is not a whole Parquet file: {error}") from error
 
 
-def hub_rows(repo: str, **options: Any) -> Iterator[Row]:
-    import datasets
+def _saved_dataset(file: File) -> Iterator[Row]:
+    import datasets  # slow to import
 
+    file.report.read_as("a saved data set")
+    folder = str(file.path.parent)
     try:
-        for number, item in enumerate(datasets.load_dataset(repo, **options), 1):
-            yield _row(f"{repo}, row {number}", item)
-    except (ValueError, datasets.exceptions.DatasetsError) as error:
-        raise AtomError(f"The data set {repo} cannot be read: {error}") from error
+        yield from dataset_rows(folder, datasets.Dataset.load_from_disk(folder))
+    except (ValueError, KeyError) as error:
+        raise AtomError(f"{folder} is not a whole saved data set: {error}") from error
 
 
-READERS: dict[str, Callable[[Path, Schema, str], Iterator[Row]]] = {
+def dataset_rows(name: str, dataset: "Dataset | IterableDataset") -> Iterator[Row]:
+    """A class label is stored as a number, and means its name."""
+    features = (dataset.features or {}).items()
+    labels = {column: kind.names for column, kind in features if hasattr(kind, "int2str")}
+    for number, item in enumerate(dataset, 1):
+        for column, names in labels.items():
+            item[column] = None if item[column] in (None, -1) else names[item[column]]
+        yield as_row(f"{name}, row {number}", item)
+
+
+READERS: dict[str, Callable[[File], Iterator[Row]]] = {
     ".txt": _text,
     ".md": _text,
     ".jsonl": _json_lines,
@@ -234,5 +230,6 @@ READERS: dict[str, Callable[[Path, Schema, str], Iterator[Row]]] = {
     ".json": _json,
     ".csv": _table,
     ".tsv": _table,
+    ".xlsx": lambda file: read_workbook(file.path, file.schema, file.report),
     ".parquet": _parquet,
 }

@@ -1,75 +1,69 @@
 """Where data comes from: local files, folders and globs, or a data set on the hub."""
 
 import dataclasses
-import glob
 import logging
-import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from huggingface_hub import HfApi
 from huggingface_hub.utils import HFValidationError, validate_repo_id
 
-from atom_hf.data.readers import READERS, Row, Schema, format_of, hub_rows, read_file
+from atom_hf.data import hub_datasets
+from atom_hf.data.folders import SPLITS, by_split, data_files, root_of
+from atom_hf.data.readers import READERS, is_saved_dataset, read_file, suffix_of
+from atom_hf.data.rows import Report, Row, Schema
 from atom_hf.files import digest_files
 from atom_hf.modeling.errors import AtomError
+from atom_hf.validation import Count, Many, Place, validated
 
 logger = logging.getLogger(__name__)
 
-EXAMPLES = "atom-examples"
+EXAMPLES = "atom-examples"  # 36 model-written stories, with model-labelled words and summaries
 EXAMPLES_FILE = Path(__file__).with_name("examples.jsonl")
-# Files that describe a folder's data, and are not part of it.
-NOTICE = re.compile(r"(readme|licen[cs]e|copying|dataset_infos?)\.", re.IGNORECASE)
-
-
-def count(value: object) -> int:
-    """A positive whole number, which may be written 2M, 500k, 1.5B, 2_000 or 2e6."""
-    text = str(value).replace(",", "").strip().lower()
-    scale = {"k": 10**3, "m": 10**6, "b": 10**9}.get(text[-1:], 1)
-    number = round(float(text[:-1] if scale > 1 else text) * scale, 3)
-    if not (number >= 1 and number.is_integer()):
-        raise ValueError(f"{value!r} is not a positive whole number")
-    return int(number)
+SampleBy = Literal["file", "paragraph", "line"]  # what a document is in a text file
+# The splits to take, by preference, of a source that has several.
+TRAIN, VALIDATION, TEST = ("train",), ("validation", "test"), ("test", "validation")
+# The flags that say how to read a source, and the field that each sets.
+READING_FLAGS = {
+    **{name: name for name in ("text_column", "prompt_column", "response_column")},
+    **{name: name for name in ("sample_by", "encoding", "exclude")},
+    **{f"dataset_{name}": name for name in ("config", "split", "revision")},
+}
 
 
 @dataclass(frozen=True)
 class Source:
-    path: str
-    tokens: int | None = None  # its budget in a mixture
-    records: int | None = None  # read only this many, from the start
+    path: Place
+    tokens: Count | None = None  # its budget in a mixture
+    records: Count | None = None  # read only this many, from the start
     text_column: str | None = None
+    prompt_column: Many[str] | None = None  # several are joined
+    response_column: str | None = None
+    sample_by: SampleBy | None = None
     encoding: str | None = None
-    exclude: str | None = None  # records that hold this text are left out
+    exclude: Many[str] | None = None  # records that hold any of these are left out
+    split: str | None = None
     # Hub data sets only.
     config: str | None = None
-    split: str | None = None
     revision: str | None = None
-    data_files: str | list[str] | None = None
+    data_files: Many[str] | None = None
     streaming: bool | None = None
+    # Set by `locate`. Empty for a hub data set.
+    files: tuple[Path, ...] = field(default=(), repr=False)
+    validation_files: tuple[Path, ...] = field(default=(), repr=False)
 
     @classmethod
-    def parse(cls, entry: Any, **defaults: Any) -> "Source":
+    def parse(cls, entry: object, **defaults: object) -> "Source":
         """From a path, or a mapping of the fields above."""
-        given: dict[str, Any] = dict(entry) if isinstance(entry, dict) else {"path": str(entry)}
-        names = [field.name for field in dataclasses.fields(cls)]
-        if given.keys() - names or "path" not in given:
-            raise AtomError(f"The source {entry} needs a path, and takes only {', '.join(names)}.")
-        for name in given.keys() & {"tokens", "records"}:
-            try:
-                given[name] = count(given[name])
-            except ValueError as error:
-                raise AtomError(f"The source {given['path']} has bad {name}: {error}.") from error
-        for name in given.keys() - {"tokens", "records"}:
-            wanted = {"streaming": bool, "data_files": str | list}.get(name, str)
-            if not isinstance(given[name], wanted):
-                form = "true or false" if wanted is bool else "text (put it in quotes)"
-                raise AtomError(f"In the source {entry}, {name} must be {form}.")
-        return cls(**defaults | given)
+        given = dict(entry) if isinstance(entry, dict) else {"path": str(entry)}
+        if given.keys() - set(KEYS) or "path" not in given:
+            raise AtomError(f"The source {entry} needs a path, and takes only {', '.join(KEYS)}.")
+        values = {name: value for name, value in (defaults | given).items() if value is not None}
+        return validated(cls, values, f"In the source {entry}, ")
 
     def describe(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value is not None}
+        return {name: value for name in KEYS if (value := getattr(self, name)) is not None}
 
     @property
     def on_hub(self) -> bool:
@@ -79,66 +73,75 @@ class Source:
         except HFValidationError:
             return False
         # "data/stories" is a mistyped folder, not an account's data set, if "data" is here.
-        looks_local = path.exists() or path.parent.exists() or format_of(path)
-        return not looks_local
+        return not (path.exists() or path.parent.exists() or suffix_of(path) in READERS)
 
-    def files(self) -> list[Path]:
+    def locate(self, examples: bool = False, splits: tuple[str, ...] = TRAIN) -> "Source":
+        """The same source with its files or commit, named so as to mean the same data later."""
         if self.path == EXAMPLES:
-            return [EXAMPLES_FILE]
-        if (path := Path(self.path).expanduser()).is_file():
-            return [path]
-        files = [file for file in self._found() if format_of(file) and not NOTICE.match(file.name)]
+            return dataclasses.replace(self, files=(EXAMPLES_FILE,))
+        if self.on_hub:
+            pinned = dataclasses.replace(
+                self, revision=hub_datasets.commit_of(self.path, self.revision)
+            )
+            if self.split or splits == TRAIN:
+                return pinned
+            split = hub_datasets.evaluation_split(self.path, splits, **pinned._hub_options())
+            return dataclasses.replace(pinned, split=split)
+        path = Path(self.path).expanduser().absolute()
+        if path.is_file():
+            return dataclasses.replace(self, path=str(path), files=(path,))
+        files, skipped = data_files(str(path), examples)
         if not files:
-            raise AtomError(f"{self.path} holds no data file ({', '.join(READERS)}).")
-        return files
+            kinds = ", ".join(READERS)
+            raise AtomError(f"{self.path} holds no data file (source code, {kinds}).")
+        if skipped:
+            logger.info(f"{self.path}: skipped {len(skipped)} file(s), such as {skipped[0].name}.")
+        located = dataclasses.replace(self, path=str(path), files=tuple(files))
+        found = by_split(files, root_of(str(path)))
+        return located._one_split(found, splits) if len(found) > 1 else located
 
-    def _found(self) -> list[Path]:
-        path = Path(self.path).expanduser()
-        pattern = f"{glob.escape(str(path))}/**" if path.is_dir() else str(path)
-        if not (found := sorted(map(Path, glob.glob(pattern, recursive=True)))):  # noqa: PTH207
-            raise AtomError(f"{self.path} does not exist. Hub data sets are named OWNER/NAME.")
-        return [file for file in found if file.is_file()]
+    def _one_split(self, found: dict[str, list[Path]], wanted: tuple[str, ...]) -> "Source":
+        split = SPLITS.get(self.split or next(name for name in wanted if name in found))
+        if split not in found:
+            raise AtomError(f"{self.path} has no split {self.split}, only {', '.join(found)}.")
+        validation = found.get("validation", []) if wanted == TRAIN == (split,) else []
+        fates = dict.fromkeys(found, "is left out") | {split: "is read"}
+        if validation:
+            fates["validation"] = "validates"
+        logger.info(f"{self.path}: {', '.join(f'{name} {fate}' for name, fate in fates.items())}.")
+        return dataclasses.replace(
+            self, split=split, files=tuple(found[split]), validation_files=tuple(validation)
+        )
 
-    def pinned(self) -> "Source":
-        """The same source, named so that it means the same data elsewhere and later."""
-        if self.path == EXAMPLES:
-            return self
-        if not self.on_hub:
-            path = Path(self.path).expanduser().absolute()
-            if not path.is_file() and (others := set(self._found()) - set(self.files())):
-                logger.info(
-                    f"{self.path}: skipped {len(others)} file(s), such as {min(others).name}."
-                )
-            return dataclasses.replace(self, path=str(path))
-        if re.fullmatch("[0-9a-f]{40}", self.revision or ""):
-            return self
-        try:
-            commit = HfApi().dataset_info(self.path, revision=self.revision).sha
-        except Exception as error:  # the client's and its transport's errors share no base
-            reason = str(error).strip().partition("\n")[0]
-            raise AtomError(
-                f"{self.path} is not a local path, and the hub did not give it as a data set "
-                f"({reason}). Check the name, the revision and the connection."
-            ) from error
-        return dataclasses.replace(self, revision=commit)
+    def validation(self) -> "Source":
+        """The validation split that `locate` found beside the training one."""
+        whole = dataclasses.replace(self, tokens=None, records=None, exclude=None)
+        return dataclasses.replace(whole, split="validation", files=self.validation_files)
 
     def identity(self) -> dict[str, Any]:
-        """What decides the rows of a pinned source."""
-        if self.on_hub:
-            return self.describe()
-        files = self.files()
-        return self.describe() | {"path": [digest_files(files), *map(format_of, files)]}
+        """What decides the rows of a located source."""
+        if not self.files:
+            return self.describe() | {"streaming": None}
+        saved = [file.parent for file in self.files if is_saved_dataset(file)]
+        shards = [shard for folder in saved for shard in sorted(folder.glob("data-*.arrow"))]
+        content = digest_files([*self.files, *shards])
+        return self.describe() | {"path": [content, *map(suffix_of, self.files)]}
 
-    def rows(self, schema: Schema) -> Iterator[Row]:
-        if self.on_hub:
-            yield from hub_rows(
-                self.path,
-                name=self.config,
-                split=self.split or "train",
-                revision=self.revision,
-                data_files=self.data_files,
-                streaming=bool(self.streaming),
-            )
-        else:
-            for file in self.files():
-                yield from read_file(file, schema, self.encoding or "utf-8-sig")
+    def rows(self, schema: Schema, report: Report) -> Iterator[Row]:
+        """Of a located source."""
+        for file in self.files:
+            yield from read_file(file, schema, self.encoding or "utf-8", report)
+        if not self.files:
+            split, streaming = self.split or "train", bool(self.streaming)
+            report.read_as(f"the {split} split of a hub data set")
+            options = self._hub_options()
+            yield from hub_datasets.hub_rows(self.path, split=split, streaming=streaming, **options)
+
+    def excludes(self, text: str) -> bool:
+        return any(phrase and phrase in text for phrase in self.exclude or ())
+
+    def _hub_options(self) -> dict[str, Any]:
+        return {"name": self.config, "revision": self.revision, "data_files": self.data_files}
+
+
+KEYS = tuple(item.name for item in dataclasses.fields(Source) if item.repr)

@@ -1,18 +1,25 @@
 """How well a model's stories keep to their requests, unaided and guided."""
 
+import logging
 import random
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
+from tqdm.auto import tqdm
+from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 from atom_hf.data.documents import read_passages
-from atom_hf.data.sources import Source
-from atom_hf.evaluation.intervals import ratio_interval, share_interval
+from atom_hf.data.examples import holds_examples, read_examples
+from atom_hf.data.in_memory import Data
+from atom_hf.data.rows import Report
+from atom_hf.data.sources import EXAMPLES, READING_FLAGS, Source
+from atom_hf.evaluation.inputs import evaluating, one_source
+from atom_hf.evaluation.intervals import Interval, ratio_interval, share_interval
 from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.generation import generate_text
 from atom_hf.stories.annotation import annotate
@@ -20,41 +27,78 @@ from atom_hf.stories.request import Request
 from atom_hf.stories.text import WORD, ends_cleanly, features_of
 from atom_hf.stories.writing import Story, story_settings, write_story
 
+logger = logging.getLogger(__name__)
+
 PHRASE = 4  # words
 
 
+@dataclass(frozen=True)
+class Share:
+    share: float
+    interval: Interval | None
+    stories: int
+
+
+@dataclass(frozen=True)
+class Adherence:
+    stories: int
+    unaided: dict[str, Share]  # by measure, such as "all words"
+    guided: dict[str, Share]
+    help: dict[str, int]  # how many stories needed each kind
+
+
+def evaluate_stories(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerFast,
+    data: Data = EXAMPLES,
+    *,
+    stories: int = 200,
+    seed: int = 0,
+    **settings: Any,
+) -> Adherence:
+    """Makes a request of each story in the data, and answers it unaided and with `write_story`.
+
+    `settings` takes the sampling settings, and the flags that say how to read the data.
+    """
+    source = one_source(
+        data, {name: settings.pop(name) for name in READING_FLAGS.keys() & settings.keys()}
+    )
+    requests = list(islice(requests_from(source, seed), max(0, stories)))
+    if not requests:
+        raise AtomError(f"{source.path} has no story with three content words.")
+    unaided, guided = [], []
+    with evaluating(model) as llama:
+        bar = tqdm(requests, unit=" stories", leave=False, disable=None)
+        for own_seed, request in enumerate(bar, seed):
+            own = story_settings(llama, tokenizer, request, settings)
+            unaided.append(generate_text(llama, tokenizer, request.prompt, seed=own_seed, **own))
+            try:
+                story = write_story(llama, tokenizer, **vars(request), seed=own_seed, **settings)
+            except AtomError:
+                story = Story("", own_seed, "failed", 0)
+            guided.append(story)
+    return Adherence(
+        stories=len(requests),
+        unaided=score_stories(requests, unaided),
+        guided=score_stories(requests, [story.text for story in guided]),
+        help=dict(Counter(story.help for story in guided)),
+    )
+
+
 def requests_from(source: Source, seed: int) -> Iterator[Request]:
-    draws = random.Random(seed)
-    for passage in read_passages(source, Counter()):
-        if row := annotate(passage.text, draws):
+    rng, report = random.Random(seed), Report()
+    texts = (passage.text for passage in read_passages(source, report))
+    if holds_examples(source):
+        texts = (example.texts[-1] for example in read_examples(source, report))
+    for index, text in enumerate(texts):
+        if not index:
+            logger.info(f"{source.path}: {report}")
+        if row := annotate(text, rng):
             with suppress(AtomError):  # a sentence with a control character, say
                 yield Request.parse(row["words"], row["features"], None, row["sentence"])
 
 
-def measure_stories(
-    model: Any, tokenizer: Any, source: Source, count: int, seed: int, **settings: Any
-) -> dict[str, Any]:
-    requests = list(islice(requests_from(source, seed), count))
-    if not requests:
-        raise AtomError(f"{source.path} has no story with three content words.")
-    unaided, guided = [], []
-    for index, request in enumerate(tqdm(requests, unit=" stories", leave=False, disable=None)):
-        own = story_settings(model, tokenizer, request, settings)
-        unaided.append(generate_text(model, tokenizer, request.prompt, seed=seed + index, **own))
-        try:
-            story = write_story(model, tokenizer, **vars(request), seed=seed + index, **settings)
-        except AtomError:
-            story = Story("", seed + index, "failed", 0)
-        guided.append(story)
-    return {
-        "stories": len(requests),
-        "unaided": score_stories(requests, unaided),
-        "guided": score_stories(requests, [story.text for story in guided]),
-        "help": Counter(story.help for story in guided),
-    }
-
-
-def score_stories(requests: list[Request], texts: list[str]) -> dict[str, dict[str, Any]]:
+def score_stories(requests: list[Request], texts: list[str]) -> dict[str, Share]:
     outcomes = defaultdict(list)
     parts = defaultdict(list)  # (hits, out of) per story, since a story's words go together
     for request, text in zip(requests, texts, strict=True):
@@ -71,12 +115,11 @@ def score_stories(requests: list[Request], texts: list[str]) -> dict[str, dict[s
         phrases = [tuple(words[at : at + PHRASE]) for at in range(len(words) - PHRASE + 1)]
         parts["repeated phrases"].append((len(phrases) - len(set(phrases)), len(phrases)))
     results = {
-        name: (float(np.mean(hits)), share_interval(sum(hits), len(hits)), len(hits))
+        name: Share(float(np.mean(hits)), share_interval(sum(hits), len(hits)), len(hits))
         for name, hits in outcomes.items()
     }
     for name, pairs in parts.items():
         some, out_of = np.transpose(pairs)
         share = float(some.sum() / max(1, out_of.sum()))
-        results[name] = share, ratio_interval(some, out_of), len(pairs)  # type: ignore[assignment]
-    keys = ("share", "interval", "stories")
-    return {name: dict(zip(keys, values, strict=True)) for name, values in results.items()}
+        results[name] = Share(share, ratio_interval(some, out_of), len(pairs))
+    return results

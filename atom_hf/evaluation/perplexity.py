@@ -1,24 +1,32 @@
-"""Perplexity and bits per byte, on documents joined by the end token and cut into windows."""
+"""Perplexity and bits per byte: of documents cut into windows, or of responses to prompts."""
 
 import hashlib
+import logging
 import math
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any
 
 import numpy as np
 import torch
-from tqdm import tqdm
+from tqdm.auto import tqdm
+from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
+from atom_hf.data.encoding import Encoder, Labelled
+from atom_hf.data.examples import holds_examples
+from atom_hf.data.in_memory import Data
+from atom_hf.data.records import Documents, Examples, dropped, read_records
+from atom_hf.data.rows import Report
 from atom_hf.data.sources import Source
-from atom_hf.data.store import labelled_records
-from atom_hf.evaluation.intervals import ratio_interval
+from atom_hf.evaluation.inputs import evaluating, one_source
+from atom_hf.evaluation.intervals import Interval, ratio_interval
 from atom_hf.modeling.errors import AtomError
-from atom_hf.packed.collator import collate
-from atom_hf.packed.forward import PackedForward
+from atom_hf.modeling.generation import end_tokens
+from atom_hf.packed.collator import LONGEST_DEFAULT_WINDOW, collate
+from atom_hf.packed.forward import IGNORED, PackedForward
 from atom_hf.packed.loss import summed_loss
+
+logger = logging.getLogger(__name__)
 
 BATCH_TOKENS = 2048
 UNPAIRED = (
@@ -28,80 +36,132 @@ UNPAIRED = (
 
 
 @dataclass(frozen=True)
-class Scores:
-    """One entry per window. A window's first token is given, not scored."""
+class Perplexity:
+    perplexity: float
+    perplexity_interval: Interval | None  # None for a single window
+    bits_per_byte: float
+    bits_per_byte_interval: Interval | None
+    tokens: int  # that were scored
+    windows: int  # or examples
+    window: int
+    baseline: "Perplexity | None" = None
+    change: float | None = None  # of the perplexity, relative to the baseline's
+    change_interval: Interval | None = None
+
+
+@dataclass(frozen=True)
+class _Scores:
+    """One entry per window or example."""
 
     nats: np.ndarray
     tokens: np.ndarray
     text_bytes: np.ndarray
     fingerprint: str  # of the token ids
 
-    def summary(self) -> dict[str, Any]:
-        per_byte = ratio_interval(self.nats / math.log(2), self.text_bytes)
-        return {
-            "perplexity": math.exp(self.nats.sum() / self.tokens.sum()),
-            "perplexity_interval": _mapped(math.exp, ratio_interval(self.nats, self.tokens)),
-            "bits_per_byte": float(self.nats.sum() / math.log(2) / max(1, self.text_bytes.sum())),
-            "bits_per_byte_interval": per_byte,
-            "tokens": int(self.tokens.sum()),
-            "windows": len(self.tokens),
-        }
-
-    def against(self, baseline: "Scores") -> dict[str, Any]:
-        """The relative change in perplexity, paired window by window."""
-        if self.fingerprint != baseline.fingerprint:
+    def summary(self, window: int, baseline: "_Scores | None" = None) -> Perplexity:
+        if baseline and baseline.fingerprint != self.fingerprint:
             raise AtomError(UNPAIRED)
-        gaps = self.nats - baseline.nats
-        return {
-            "baseline": baseline.summary(),
-            "change": math.expm1(gaps.sum() / self.tokens.sum()),
-            "change_interval": _mapped(math.expm1, ratio_interval(gaps, self.tokens)),
-        }
+        bits, gaps = self.nats / math.log(2), self.nats - (baseline or self).nats
+        return Perplexity(
+            perplexity=math.exp(self.nats.sum() / self.tokens.sum()),
+            perplexity_interval=_mapped(math.exp, ratio_interval(self.nats, self.tokens)),
+            bits_per_byte=float(bits.sum() / max(1, self.text_bytes.sum())),
+            bits_per_byte_interval=ratio_interval(bits, self.text_bytes),
+            tokens=int(self.tokens.sum()),
+            windows=len(self.tokens),
+            window=window,
+            baseline=baseline.summary(window) if baseline else None,
+            change=math.expm1(gaps.sum() / self.tokens.sum()) if baseline else None,
+            change_interval=_mapped(math.expm1, ratio_interval(gaps, self.tokens))
+            if baseline
+            else None,
+        )
 
 
-def _mapped(function: Any, interval: list[float] | None) -> list[float] | None:
-    return interval and [function(bound) for bound in interval]
+def _mapped(function: Callable[[float], float], interval: Interval | None) -> Interval | None:
+    return (function(interval[0]), function(interval[1])) if interval else None
 
 
-def windows_of(source: Source, tokenizer: Any, length: int) -> Iterator[list[int]]:
-    records = labelled_records(source, tokenizer, None, Counter())
+def evaluate_perplexity(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerFast,
+    data: Data,
+    *,
+    baseline: tuple[PreTrainedModel, PreTrainedTokenizerFast] | None = None,
+    window: int | None = None,
+    max_windows: int | None = None,
+    batch_size: int | None = None,
+    **reading: object,
+) -> Perplexity:
+    """Scores one source. Of prompts and responses, only the responses are scored, as in `sft`.
+
+    `reading` takes the flags that say how to read the data, such as `text_column`.
+    """
+    source = one_source(data, reading)
+    pairs = [(model, tokenizer), *([baseline] if baseline else [])]
+    if baseline and tokenizer.get_vocab() != baseline[1].get_vocab():
+        raise AtomError(UNPAIRED)
+    context = min(item.config.max_position_embeddings for item, _ in pairs)
+    window = min(context, LONGEST_DEFAULT_WINDOW) if window is None else window
+    if not 2 <= window <= context:
+        raise AtomError(f"--window must be from 2 to the model's context, {context}.")
+    for name, value in (("max_windows", max_windows), ("batch_size", batch_size)):
+        if value is not None and value < 1:
+            raise AtomError(f"--{name} must be above 0, not {value}.")
+    form, scores = Examples(window) if holds_examples(source) else Documents(), []
+    for item, its_tokenizer in pairs:
+        encoder, report = Encoder(its_tokenizer, end_tokens(item, its_tokenizer)), Report()
+        sequences = islice(_sequences(source, encoder, form, window, report), max_windows)
+        with evaluating(item) as llama:
+            scores.append(
+                _score(
+                    llama, its_tokenizer, sequences, batch_size or max(1, BATCH_TOKENS // window)
+                )
+            )
+    drops, scored = (
+        dropped(report.counts, form),
+        "responses" if isinstance(form, Examples) else "text",
+    )
+    logger.info(f"{source.path}: {report}; scored the {scored}{drops and f'; dropped {drops}'}")
+    return scores[0].summary(window, *scores[1:])
+
+
+def _sequences(
+    source: Source, encoder: Encoder, form: Documents | Examples, window: int, report: Report
+) -> Iterator[Labelled]:
+    records = read_records(source, encoder, form, report)
+    if isinstance(form, Examples):
+        yield from (Labelled(record.ids, record.trained) for record in records)
+        return
     ids = chain.from_iterable(record.ids for record in records)
-    while len(window := list(islice(ids, length))) > 1:
-        yield window
+    while len(part := list(islice(ids, window))) > 1:
+        yield Labelled(part, [0] + [1] * (len(part) - 1))
 
 
 @torch.no_grad()
-def score_source(
-    model: Any,
-    tokenizer: Any,
-    source: Source,
-    window: int,
-    max_windows: int | None = None,
-    batch_size: int | None = None,
-) -> Scores:
-    if not 2 <= window <= (context := model.config.max_position_embeddings):
-        raise AtomError(f"--window must be from 2 to the model's context, {context}.")
-    windows = islice(windows_of(source, tokenizer, window), max_windows)
-    forward, rows, fingerprint = PackedForward(model.eval()), [], hashlib.sha256()
-    with tqdm(total=max_windows, unit=" windows", leave=False, disable=None) as bar:
-        while batch := list(islice(windows, batch_size or max(1, BATCH_TOKENS // window))):
-            packed = collate([{"input_ids": ids} for ids in batch])
+def _score(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerFast,
+    sequences: Iterator[Labelled],
+    batch_size: int,
+) -> _Scores:
+    forward, rows, fingerprint = PackedForward(model), [], hashlib.sha256()
+    with tqdm(unit=" windows", leave=False, disable=None) as bar:
+        while batch := list(islice(sequences, batch_size)):
+            packed = collate([{"input_ids": ids, "trained": trained} for ids, trained in batch])
             fingerprint.update(packed["input_ids"].numpy().tobytes())
-            ids, positions = (
-                packed[key][0].to(model.device) for key in ("input_ids", "position_ids")
+            ids, positions, labels = (
+                packed[key][0].to(model.device) for key in ("input_ids", "position_ids", "labels")
             )
-            wanted, counts = positions[1:].nonzero().flatten(), [len(row) - 1 for row in batch]
+            wanted = (labels[1:] != IGNORED).nonzero().flatten()
+            counts = [int(np.count_nonzero(trained or ())) for _, trained in batch]
             hidden = forward.hidden_states(ids, positions, wanted).split(counts)
-            for row, states, targets in zip(
-                batch, hidden, ids[wanted + 1].split(counts), strict=True
-            ):
-                text = tokenizer.backend_tokenizer.decode(row[1:])
+            for states, targets in zip(hidden, ids[wanted + 1].split(counts), strict=True):
+                text = tokenizer.backend_tokenizer.decode(targets.tolist())
                 loss = summed_loss(states, model.lm_head.weight, targets).item()
                 rows.append((loss, len(targets), len(text.encode())))
             bar.update(len(batch))
-    if not rows:
-        raise AtomError(f"{source.path} has no usable text: it is empty.")
     nats, tokens, text_bytes = np.transpose(rows)
     if not np.isfinite(nats).all():
         raise AtomError("The model's loss is not finite: its weights are damaged.")
-    return Scores(nats, tokens, text_bytes, fingerprint.hexdigest())
+    return _Scores(nats, tokens, text_bytes, fingerprint.hexdigest())

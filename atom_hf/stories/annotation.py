@@ -38,14 +38,14 @@ def content_words(story: str) -> list[str]:
     return list(found.values())
 
 
-def annotate(story: str, draws: random.Random, words: int = 3) -> dict[str, Any] | None:
+def annotate(story: str, rng: random.Random, words: int = 3) -> dict[str, Any] | None:
     """A row for `sft`, with its words drawn evenly. None if the story has too few."""
     candidates = content_words(story)
     if len(candidates) < words:
         return None
-    row: dict[str, Any] = {"words": draws.sample(candidates, words), "features": features_of(story)}
+    row: dict[str, Any] = {"words": rng.sample(candidates, words), "features": features_of(story)}
     ends = [match.end() for match in SENTENCE_END.finditer(story)]
     sentences = [story[start:end].strip() for start, end in pairwise(ends)]
     usable = [text for text in sentences if 3 < len(text.split()) < 25 and text.count('"') % 2 == 0]
-    wanted = usable and draws.random() < SENTENCE_SHARE
-    return row | {"sentence": draws.choice(usable) if wanted else None, "story": story}
+    wanted = usable and rng.random() < SENTENCE_SHARE
+    return row | {"sentence": rng.choice(usable) if wanted else None, "story": story}

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.prompts import HALF_CHARACTER, story_prompt
-from atom_hf.stories.text import FEATURES, sentence_pattern, word_pattern
+from atom_hf.stories.text import FEATURES, sentence_pattern
+from atom_hf.words import word_pattern
 
 TRAILER = "Summary:"  # which the published Atom writes after its stories
 LONGEST_REQUEST = 20_000

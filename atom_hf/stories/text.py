@@ -1,7 +1,6 @@
 """What a story's text shows: its words, sentences and features."""
 
 import re
-from functools import lru_cache
 
 FEATURES = ("BadEnding", "Conflict", "Dialogue", "Foreshadowing", "MoralValue", "Twist")
 # The features that a rule can see. A moral counts only where the story spells it out.
@@ -15,28 +14,6 @@ DETECTORS = {
 }
 SENTENCE_END = re.compile(r"""(?<!\bMr)(?<!\bMrs)(?<!\bDr)[.!?]["'\u201d\u2019]?(?=\s|\Z)""")
 WORD = re.compile(r"[^\W\d_]+(?:['\u2019-][^\W\d_]+)*")
-
-
-def inflections(word: str) -> set[str]:
-    """The word with its regular endings: -s, -ed and -ing. "Hat" gives no "hated"."""
-    word = word.lower()
-    if len(word) < 3:
-        return {word}
-    if re.search("[^aeiou]y$", word):
-        return {word, f"{word[:-1]}ies", f"{word[:-1]}ied", f"{word}ing"}
-    forms = {word, word + ("es" if re.search("([sxz]|[cs]h)$", word) else "s")}
-    if re.search("[eo]e$", word):
-        return forms | {f"{word}ing"}
-    stems = [word.removesuffix("e")]
-    if re.search("(^|[^aeiou])[aeiou][^aeiouwxy]$", word):
-        stems = [word + word[-1]] + stems * (len(re.findall("[aeiouy]+", word)) > 1)
-    return forms | {stem + ending for stem in stems for ending in ("ed", "ing")}
-
-
-@lru_cache(2**14)
-def word_pattern(word: str) -> re.Pattern[str]:
-    forms = "|".join(map(re.escape, sorted(inflections(word) | {word})))
-    return re.compile(rf"(?<!\w)(?:{forms})(?!\w|['\u2019]t\b)", re.IGNORECASE)
 
 
 def sentence_pattern(sentence: str) -> re.Pattern[str]:

@@ -11,7 +11,7 @@ from atom_hf.evaluation.adherence import score_stories
 from atom_hf.evaluation.intervals import ratio_interval, share_interval
 from atom_hf.formats.configs import BUNDLED_FOLDER
 from atom_hf.stories.request import Request
-from tests.support import PUBLISHED, STORIES, python, write_jsonl
+from tests.support import PUBLISHED, STORIES, python, record_of, write_jsonl
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def test_intervals_agree_with_the_textbook():
 def test_stories_are_scored_by_what_they_hold():
     requests = [Request(("cat", "hop"), ("Dialogue",), None, "It rained."), Request(("dog", "sun"))]
     texts = ['Cats hopped. "Hi!" It rained.', "a dog ran off a dog ran off"]
-    shares = {name: item["share"] for name, item in score_stories(requests, texts).items()}
+    shares = {name: item.share for name, item in score_stories(requests, texts).items()}
     assert shares == {
         "all words": 0.5,
         "each word": 0.75,
@@ -103,3 +103,19 @@ def test_lm_evaluation_harness_runs_on_a_saved_folder(tmp_path):
     )
     results = json.loads(next((tmp_path / "out").rglob("results*.json")).read_text())
     assert results["results"]["endings"]["acc,none"] == 1
+
+
+def test_a_sheet_is_scored_on_its_responses_as_training_validates(cli, tmp_path):
+    (tmp_path / "a.csv").write_text("Ask;Say\nUp?;Down.\nHot?;Cold, I think.\n")
+    (tmp_path / "b.csv").write_text("Ask;Say\nIn?;Out.\nDay?;Night, of course.\n")
+    columns = ("--prompt_column", "ask", "--response_column", "say")
+    cli("sft", "--model", PUBLISHED, "--data", tmp_path / "a.csv", *columns,
+        "--eval_data", tmp_path / "b.csv", "--bf16", "false",
+        "--output_dir", tmp_path / "run")  # fmt: skip
+    flags = ("--model", tmp_path / "run", "--data", tmp_path / "b.csv", *columns, "--json")
+    found, results = (
+        json.loads(cli("eval", "perplexity", *flags).out),
+        record_of(tmp_path / "run")["results"],
+    )
+    assert found["tokens"] == results["eval_tokens"]
+    assert found["perplexity"] == pytest.approx(math.exp(results["eval_loss"]), rel=1e-4)

@@ -18,7 +18,7 @@ SHAPE = {
 def commands(tmp_path):
     """A small run of each kind, with the default optimizer and four steps to an epoch."""
     (tmp_path / "shape.json").write_text(json.dumps(SHAPE))
-    text = write_jsonl(tmp_path / "text.jsonl", [{"text": story[:55]} for story in STORIES[:14]])
+    text = write_jsonl(tmp_path / "text.jsonl", [{"text": story[:40]} for story in STORIES[:14]])
     sft = ["sft", "--model", PUBLISHED, "--data", write_jsonl(tmp_path / "pairs.jsonl", pairs())]
     kinds = {
         "pretrain": ["pretrain", "--shape", tmp_path / "shape.json", "--data", text],

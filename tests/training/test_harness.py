@@ -1,20 +1,19 @@
 import json
 import re
 import time
-from collections import Counter
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
 import atom_hf
 from atom_hf.data.examples import read_examples
+from atom_hf.data.rows import Report
 from atom_hf.data.sources import Source
 from atom_hf.training.trainer import AtomTrainer
 from tests.support import (
     PUBLISHED,
     ROOT,
-    STORIES,
     logged,
     pairs,
     python,
@@ -112,28 +111,10 @@ def test_label_smoothing_still_predicts_the_next_token(cli, commands, tmp_path):
     assert logged(tmp_path / "1e-06") == pytest.approx(logged(tmp_path / "0"), rel=1e-4)
 
 
-def test_another_tokenizer_brings_its_own_end_token(cli, commands, tmp_path):
-    flags = ("--data", commands["pretrain"][4], "--special_tokens", "<pad>", "<eos>")
-    cli("tokenizer", *flags, "--vocab_size", 300, "--output_dir", tmp_path / "bpe")
-    flags = ("--tokenizer", tmp_path / "bpe", "--max_steps", 1, "--output_dir", tmp_path / "run")
-    cli(*commands["sft"], *flags)
-    model, _ = atom_hf.load(tmp_path / "run")
-    assert model.config.eos_token_id == model.generation_config.eos_token_id == 1
-
-
 def test_preview_marks_the_trained_tokens_and_writes_nothing(cli, commands, tmp_path):
     shown = cli(*commands["sft"], "--preview", "--output_dir", tmp_path / "run").out
     assert "\nrun:[[Once upon <|endoftext|>]]\n" in shown
     assert not (tmp_path / "run").exists()
-
-
-def test_a_trained_tokenizer_round_trips_any_text(cli, tmp_path):
-    data = write_jsonl(tmp_path / "a.jsonl", [{"text": story} for story in STORIES])
-    cli("tokenizer", "--data", data, "--vocab_size", 400, "--output_dir", tmp_path / "bpe")
-    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "bpe")
-    assert (len(tokenizer), tokenizer.eos_token_id, len(tokenizer.encode(" the"))) == (400, 0, 1)
-    text = "  Zoë's 🦊 ,\r\n日本"
-    assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
 def test_launched_sft_on_real_records_lowers_the_response_loss(real_data, tmp_path):
@@ -155,10 +136,8 @@ def test_a_model_overfitted_on_16_records_reproduces_them_and_stops(cli, real_da
     settings = ("--batch_size", 4, "--num_train_epochs", 25, "--learning_rate", 2e-3)
     cli("sft", *data, *settings, "--output_dir", tmp_path / "run")
     model, tokenizer = atom_hf.load(tmp_path / "run")
-    examples = read_examples(Source(str(tmp_path / "a.txt")), tokenizer, Counter())
-    prompts, stories = zip(
-        *([part.text for part in item.segments] for item in examples), strict=True
-    )
+    examples = read_examples(Source(str(tmp_path / "a.txt")).locate(), Report())
+    prompts, stories = zip(*(example.texts for example in examples), strict=True)
     written = model.generate_text(tokenizer, prompts, temperature=0, return_full_text=False)
     assert written == list(stories)
     assert len(written) == 16

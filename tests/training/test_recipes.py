@@ -129,7 +129,7 @@ def test_a_long_run_is_compiled_only_where_there_is_a_compiler(monkeypatch):
         (["--moments", "bf16", "--optimizer", "muon"], "needs plain AdamW"),
         (["--seed", "-1"], "--seed must be"),
         (["--encoding", "hex"], "--encoding hex"),
-        (["--data", "{path: 5}"], "path must be text"),
+        (["--data", "{path: 5}"], "path cannot be 5"),
         (["--push_to_hub"], "not supported"),
         (["--data", "{path: a.txt, token: 5}"], "takes only"),
     ],

@@ -3,24 +3,23 @@
 import dataclasses
 import logging
 import math
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 
+from atom_hf.data.encoding import Encoder
+from atom_hf.data.holdout import UNIT, Seen, Unit, hold_out, longest_part
+from atom_hf.data.records import Documents, Examples, dropped
 from atom_hf.data.sources import Source
 from atom_hf.data.store import Store, open_store
 from atom_hf.modeling.errors import AtomError
 
 logger = logging.getLogger(__name__)
 
-HELD_OUT_SHARE = 0.05
-HELD_OUT_TOKENS = 500_000
-DROPS = ("empty", "broken", "too long", "excluded", "also in validation")
-RECORD = np.dtype(
-    [("store", "i4"), ("start", "i8"), ("length", "i8"), ("hash", "u8"), ("closes", "?")]
-)
+RECORD = np.dtype([("store", "i2"), ("start", "i8"), ("length", "i4"), ("document", "u4"), *UNIT])
 
 
 @dataclass
@@ -30,33 +29,40 @@ class Corpus:
     stores: list[Store]
     records: np.ndarray  # of RECORD
     window: int | None
-    keep_remainder: bool = False
 
     @cached_property
-    def _ends(self) -> np.ndarray:
-        return self.records["length"].cumsum()
+    def ends(self) -> np.ndarray:
+        return self.records["length"].cumsum(dtype=np.int64)
+
+    @property
+    def total(self) -> int:
+        return int(self.ends[-1]) if len(self.records) else 0
 
     @property
     def tokens(self) -> int:
-        total = int(self._ends[-1]) if len(self.records) else 0
-        return min(total, len(self) * self.window) if self.window else total
+        """In one pass over the sequences."""
+        return self.total + max(0, len(self) - 1) * bool(self.window)
 
     def __len__(self) -> int:
         if not self.window or not len(self.records):
             return len(self.records)
-        whole, remainder = divmod(int(self._ends[-1]), self.window)
-        return whole + (remainder > 1 and (self.keep_remainder or not whole))
+        return math.ceil((self.total - 1) / (self.window - 1))
+
+    def window_start(self, index: int, window: int) -> int:
+        """A window's first token carries no loss, so it is the last one of the window before."""
+        return index * (window - 1)
 
     def __getitem__(self, index: int | np.integer) -> dict[str, np.ndarray]:
         if not self.window:
             store, start, length, *_ = self.records[index].item()
             span, source = slice(start, start + length), self.stores[store]
             return {"input_ids": source.tokens[span], "trained": source.trained[span]}
-        begin, end = index * self.window, (index + 1) * self.window
-        first, last = self._ends.searchsorted([begin, end - 1], "right")
+        begin = self.window_start(int(index), self.window)
+        end = begin + self.window
+        first, last = self.ends.searchsorted([begin, end - 1], "right")
         parts = []
         for (store, start, length, *_), stop in zip(
-            self.records[first : last + 1].tolist(), self._ends[first : last + 1], strict=True
+            self.records[first : last + 1].tolist(), self.ends[first : last + 1], strict=True
         ):
             offset, tokens = stop - length, self.stores[store].tokens[start : start + length]
             parts.append(tokens[max(begin - offset, 0) : end - offset])
@@ -73,134 +79,136 @@ class Corpus:
         return np.concatenate([whole[index]["input_ids"] for index in whole.spread(tokens)])
 
 
+class SourceReport(TypedDict):
+    """What run.json says of a source."""
+
+    role: str  # "train" or "validation"
+    source: dict[str, object]
+    fingerprint: str
+    counts: dict[str, int]
+
+
 @dataclass(frozen=True)
 class Data:
     train: Corpus
     validation: Corpus
-    reports: list[dict[str, Any]]  # per source: its fingerprint, and what became of its rows
+    reports: list[SourceReport]
+    seen: Seen = field(default_factory=Seen)  # once the model has been trained on it
 
 
 def prepare(
     sources: list[Source],
     eval_sources: list[Source],
-    tokenizer: Any,
+    encoder: Encoder,
     length: int,
     examples: bool,
-    seed: int,
+    data_seed: int = 0,
+    seen: Seen | None = None,
 ) -> Data:
-    """Without evaluation sources, a seeded share of the records is held out."""
+    """Without evaluation sources, a share is held out, of what the model has not `seen`."""
+    form = Examples(length) if examples else Documents(longest_part(sources))
     everything = [*map(_with_reserve, sources), *eval_sources]
-    stores = [open_store(source, tokenizer, length if examples else None) for source in everything]
-    counts = [dict(store.summary["counts"]) for store in stores]
-    tables = [_records(index, store) for index, store in enumerate(stores)]
-    for source, table, tally in zip(everything, tables, counts, strict=True):
-        if not len(table):
-            raise AtomError(f"{source.path} has no usable {_advice(tally, examples, length)}")
+    stores = [open_store(source, encoder, form) for source in everything]
+    records, seen = index_records(stores), seen or Seen()
+    if examples:
+        _tell_apart_one_prompt(records, stores)
+    is_training = records["store"] < len(sources)
+    validates = ~is_training if eval_sources else hold_out(records, data_seed, seen)
+    validation = records[validates]
+    leaks = np.zeros_like(validates)
+    for name in ("key", "origin") if eval_sources else ():
+        leaks |= is_training & np.isin(records[name], validation[name])
+    if eval_sources and (known := seen.covers(validation).sum()):
+        logger.warning(f"An earlier stage trained on {known:,} of the records in --eval_data.")
+    elif not len(validation):
+        why = "The model has been trained on all of it" if len(records) > 1 else "It is too small"
+        logger.info(f"Nothing is held out for validation. {why}: pass --eval_data.")
 
-    if eval_sources:
-        validation = np.concatenate(tables[len(sources) :])
-    else:
-        validation = _hold_out(np.concatenate(tables), seed)
-    for index, source in enumerate(sources):
-        shared = np.isin(tables[index]["hash"], validation["hash"])
-        held = 0 if eval_sources else int((validation["store"] == index).sum())
-        counts[index] |= {"held out": held, "also in validation": int(shared.sum()) - held}
-        tables[index] = _within(tables[index][~shared], source.tokens, whole=examples)
-    train = np.concatenate(tables[: len(sources)])
-    if not len(train):
+    tables, reports = [], []
+    for index, (source, store) in enumerate(zip([*sources, *eval_sources], stores, strict=True)):
+        own, counts = records["store"] == index, store.counts.copy()
+        if index < len(sources):
+            counts["held out"] = int((own & validates).sum())
+            counts["also in validation"] = int((own & leaks).sum())
+            own &= ~validates & ~leaks
+        tables.append(within_budget(records[own], source.tokens, whole=examples))
+        counts["used"] = len(np.unique(tables[-1]["document"]))
+        counts["tokens"] = int(tables[-1]["length"].sum(dtype=np.int64))
+        role = "train" if index < len(sources) else "validation"
+        reports.append(
+            SourceReport(
+                role=role,
+                source=source.describe(),
+                fingerprint=store.fingerprint,
+                counts=dict(counts),
+            )
+        )
+        _log(source, store, counts, form)
+    del records
+    if not len(train := np.concatenate(tables[: len(sources)])):
         raise AtomError(
             "Every training document is also in --eval_data, so none is left to train on."
         )
-
-    reports = []
-    for index, source in enumerate([*sources, *eval_sources]):
-        table = tables[index]
-        used = {"used": int(table["closes"][:-1].sum()) + bool(len(table))}
-        used["tokens"] = int(table["length"].sum())
-        reports.append(
-            {
-                "role": "train" if index < len(sources) else "validation",
-                "source": source.describe(),
-                "fingerprint": stores[index].summary["fingerprint"],
-                "counts": counts[index] | used,
-            }
-        )
-        _tell(source, counts[index] | used, "examples" if examples else "documents", length)
-    window = None if examples else length
-    return Data(Corpus(stores, train, window), Corpus(stores, validation, window, True), reports)
+    sides = (Corpus(stores, side, None if examples else length) for side in (train, validation))
+    return Data(next(sides), next(sides), reports, seen.after(train, validation))
 
 
 def _with_reserve(source: Source) -> Source:
     """Reads past a budget, so that it is still met after records are held out or left out."""
     if not source.tokens:
         return source
-    reserve = min(source.tokens // 4, 4 * HELD_OUT_TOKENS) + 4096
-    return dataclasses.replace(source, tokens=source.tokens + reserve)
+    return dataclasses.replace(source, tokens=source.tokens + source.tokens // 8 + 4096)
 
 
-def _records(index: int, store: Store) -> np.ndarray:
-    table = np.empty(len(store.lengths), RECORD)
-    table["store"], table["length"], table["hash"] = index, store.lengths, store.hashes
-    table["start"] = table["length"].cumsum() - table["length"]
-    table["closes"] = store.closes
-    table["closes"][-1:] = True  # where a budget cut the last document short
-    return table
+def index_records(stores: list[Store]) -> np.ndarray:
+    records, done = np.empty(sum(len(store.index) for store in stores), RECORD), 0
+    for number, store in enumerate(stores):
+        index = store.index
+        table, done = records[done : done + len(index)], done + len(index)
+        for name in ("length", *dict(UNIT)):
+            table[name] = index[name]
+        table["store"] = number
+        table["start"] = index["length"].cumsum(dtype=np.int64) - index["length"]
+        table["document"] = index["closes"].cumsum() - index["closes"]
+    return records
 
 
-def _hold_out(records: np.ndarray, seed: int) -> np.ndarray:
-    """A random few of the distinct documents. With only one short one, none."""
-    # Of a few long books, one would be too much to give up, so there the parts are chosen.
-    by_document = records["closes"].sum() * HELD_OUT_SHARE >= 1
-    opens = np.roll(records["closes"], 1) | (not by_document)
-    starts = opens.nonzero()[0]
-    _, distinct = np.unique(np.add.reduceat(records["hash"], starts), return_index=True)
-    most = min(max(1, int(len(distinct) * HELD_OUT_SHARE)), len(distinct) - 1)
-    chosen = np.random.default_rng(seed).permutation(distinct)[:most]
-    lengths = np.add.reduceat(records["length"], starts)[chosen]
-    chosen = chosen[lengths.cumsum() - lengths < HELD_OUT_TOKENS]
-    return records[np.isin(opens.cumsum() - 1, chosen)]
+def _tell_apart_one_prompt(records: np.ndarray, stores: list[Store]) -> None:
+    """Where most rows have one prompt ("Tell me a joke"), their responses decide the split."""
+    keys, counts = np.unique(records["key"], return_counts=True)
+    if counts.max() > max(2, len(records) / 2):
+        for row in np.flatnonzero(records["key"] == keys[counts.argmax()]):
+            store, start, length, *_ = records[row].item()
+            whole = Unit.of(stores[store].tokens[start : start + length].tobytes().hex())
+            records["key"][row] = records["origin"][row] = whole.key
 
 
-def _within(table: np.ndarray, budget: int | None, whole: bool) -> np.ndarray:
+def within_budget(table: np.ndarray, budget: int | None, whole: bool) -> np.ndarray:
     if budget is None:
         return table
-    table = table[table["length"].cumsum() - table["length"] < budget]
+    table = table[table["length"].cumsum(dtype=np.int64) - table["length"] < budget]
     if len(table) and not whole:
-        table["length"][-1] -= max(0, table["length"].sum() - budget)
+        table["length"][-1] -= max(0, table["length"].sum(dtype=np.int64) - budget)
     return table
 
 
-def _drops(counts: dict[str, int], length: int) -> str:
-    names = {"too long": f"too long (over {length} tokens)"}
-    return ", ".join(f"{counts[why]:,} {names.get(why, why)}" for why in DROPS if counts.get(why))
-
-
-def _advice(counts: dict[str, int], examples: bool, length: int) -> str:
-    problem = f"{'example' if examples else 'text'}: {_drops(counts, length) or 'it is empty'}."
-    if counts.get("too long"):
-        return f"{problem} Shorten them, or raise --sequence_length if the model allows."
-    if counts.get("broken"):
-        return (
-            f"{problem} A row needs a prompt and a response, and raw text needs a Story: line in "
-            "each record. For plain text, use pretrain."
-        )
-    return problem
-
-
-def _tell(source: Source, counts: dict[str, int], unit: str, length: int) -> None:
-    line = f"{source.path}: {counts['used']:,} {unit}, {counts['tokens']:,} tokens"
-    if counts.get("held out"):
-        line += f"; {counts['held out']:,} held out"
-    if drops := _drops(counts, length):
+def _log(source: Source, store: Store, counts: Counter[str], form: Documents | Examples) -> None:
+    unit = "examples" if isinstance(form, Examples) else "documents"
+    line = (
+        f"{source.path}: {store.how_read}; {counts['used']:,} {unit}, {counts['tokens']:,} tokens"
+    )
+    if counts["held out"]:
+        line += f"; {counts['held out']:,} {'' if unit == 'examples' else 'part(s) '}held out"
+    if drops := dropped(counts, form):
         line += f"; dropped {drops}"
     logger.info(line)
-    if spelled := counts.get("spelled end token"):
-        logger.info(
+    if spelled := counts["spelled end token"]:
+        logger.warning(
             f"warning: {spelled:,} responses end in the end token's spelling, which the model will "
             "learn to write as text. Remove it: the real end token is added for you."
         )
     if counts["tokens"] < (source.tokens or 0):
-        logger.info(
+        logger.warning(
             f"warning: {source.path} runs short, with {counts['tokens']:,} of the "
-            f"{source.tokens:,} tokens budgeted, so its share of the mixture is smaller."
+            f"{source.tokens:,} tokens budgeted."
         )

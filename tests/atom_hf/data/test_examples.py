@@ -1,5 +1,4 @@
-import copy
-from collections import Counter
+import json
 from itertools import groupby
 
 import pytest
@@ -8,9 +7,11 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, processors
 
 from atom_hf import AtomError
+from atom_hf.data.encoding import Encoder
 from atom_hf.data.examples import read_examples
+from atom_hf.data.records import Examples, read_records
+from atom_hf.data.rows import Report
 from atom_hf.data.sources import Source
-from atom_hf.data.store import labelled_records
 from atom_hf.formats.tokenizer_files import wrap_tokenizer
 from atom_hf.training.data.batches import collate
 from tests.support import PUBLISHED, write_jsonl
@@ -45,21 +46,26 @@ PARSED = [
     ],
     [f"{HEAD}Summary: Short.\n### Story:\n", "On the same line."],
 ]
-CHATML = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}{{ eos_token }}\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 
 
-def examples(path, tokenizer):
-    counts = Counter()
-    found = read_examples(Source(str(path)), tokenizer, counts)
-    return [[segment.text for segment in example.segments] for example in found], counts
+def read(path, **options):
+    report = Report()
+    return list(read_examples(Source.parse(path, **options).locate(), report)), report
+
+
+def examples(path, **options):
+    found, report = read(path, **options)
+    return [example.texts for example in found], report.counts
+
+
+def first_record(path, tokenizer):
+    source = Source.parse(path).locate()
+    return next(read_records(source, Encoder(tokenizer), Examples(10_000), Report()))
 
 
 def stretches(path, tokenizer):
     """The first example's ids, as the collator labels them: untrained, trained, and so on."""
-    record = next(labelled_records(Source(str(path)), tokenizer, 10_000, Counter()))
+    record = first_record(path, tokenizer)
     batch = collate([{"input_ids": record.ids, "trained": record.trained}])
     pairs = zip(batch["input_ids"][0].tolist(), batch["labels"][0].tolist(), strict=True)
     return [[i for i, _ in run] for _, run in groupby(pairs, lambda pair: pair[1] == pair[0])]
@@ -76,19 +82,19 @@ def tokenizer(request):
     return wrapped
 
 
-def test_raw_records_fill_the_template_and_a_late_summary_goes_into_the_prompt(tmp_path, tiny):
+def test_raw_records_fill_the_template_and_a_late_summary_goes_into_the_prompt(tmp_path):
     (tmp_path / "raw.txt").write_text(RAW)
-    assert examples(tmp_path / "raw.txt", tiny[1]) == (PARSED, {"broken": 3})
+    assert examples(tmp_path / "raw.txt") == (PARSED, {"broken": 3})
 
 
 @pytest.mark.parametrize("split_at", ["\n", END])
-def test_raw_text_in_rows_of_lines_or_of_records(tmp_path, tiny, split_at):
+def test_raw_text_in_rows_of_lines_or_of_records(tmp_path, split_at):
     path = write_jsonl(tmp_path / "rows.jsonl", [{"text": part} for part in RAW.split(split_at)])
-    assert examples(path, tiny[1]) == (PARSED, {"broken": 3})
+    assert examples(path) == (PARSED, {"broken": 3})
 
 
-def test_the_real_records_all_parse(real_data, tiny):
-    found, counts = examples(real_data / "instruct-records.txt", tiny[1])
+def test_the_real_records_all_parse(real_data):
+    found, counts = examples(real_data / "instruct-records.txt")
     assert (len(found), counts) == (71, {})
     labels = ("Summary", "Words", "Features", "Random sentence")
     assert [sum(f"\n{name}: " in prompt for prompt, _ in found) for name in labels] == [
@@ -98,10 +104,10 @@ def test_the_real_records_all_parse(real_data, tiny):
         19,
     ]
     assert not any(f"{name}:" in story for _, story in found for name in labels)
-    assert examples(real_data / "instruct-cut-edges.txt", tiny[1])[1] == {"broken": 2}
+    assert examples(real_data / "instruct-cut-edges.txt")[1] == {"broken": 2}
 
 
-def test_each_kind_of_row(tmp_path, tiny):
+def test_each_kind_of_row(tmp_path):
     rows = [
         {"prompt": "2+2=", "completion": " 4"},
         {"instruction": "Add.", "input": "2 2", "output": 4},
@@ -110,11 +116,11 @@ def test_each_kind_of_row(tmp_path, tiny):
         {"prompt": "No answer", "completion": " "},
         {"messages": [{"role": "user", "content": "Alone"}]},
     ]
-    assert examples(write_jsonl(tmp_path / "a.jsonl", rows), tiny[1]) == (
+    assert examples(write_jsonl(tmp_path / "a.jsonl", rows)) == (
         [
             ["2+2=", " 4"],
-            ["### Instruction:\nAdd.\n\n2 2\n### Response:\n", "4"],
-            ["### Instruction:\nGreet.\n### Response:\n", "Hi."],
+            ["Add.\n\n2 2", "4"],
+            ["Greet.", "Hi."],
             [f"{HEAD}Words: a, b\nSummary: Late.\n### Story:\n", "Text."],
         ],
         {"broken": 2},
@@ -147,36 +153,93 @@ def test_labels_are_exactly_the_response_and_its_end(tmp_path, tokenizer, prompt
         assert tokenizer.eos_token_id not in before
 
 
-@pytest.mark.parametrize("template", [None, CHATML])
-def test_a_conversation_trains_the_assistant_only_on_the_ids_of_inference(tmp_path, tiny, template):
-    tokenizer = copy.deepcopy(tiny[1])
-    tokenizer.chat_template = template
-    roles = ["system", "user", "assistant", "user", "assistant", "user"]
-    turns = [{"role": role, "content": f"Turn {index}."} for index, role in enumerate(roles)]
-    parts = stretches(write_jsonl(tmp_path / "a.jsonl", [{"messages": turns}]), tokenizer)
-    assert [tokenizer.decode(ids) for ids in parts[1::2]] == [f"Turn 2.{END}", f"Turn 4.{END}"]
-    assert len(parts) == 4
-    if template:
-        asked = tokenizer.apply_chat_template(turns[:4], add_generation_prompt=True)["input_ids"]
-        assert [*parts[0], *parts[1], *parts[2]] == asked
+def turn(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+ASKED, ANSWERED = turn("user", "Rain?"), turn("assistant", "No.")
+BRIEF = turn("system", "Be brief.")
+SHAREGPT = [
+    {"from": "system", "value": "Be brief."},
+    {"from": "human", "value": "Rain?"},
+    {"from": "gpt", "value": "No."},
+]
+
+
+@pytest.mark.parametrize(
+    ("row", "messages", "trained"),
+    [
+        ({"conversations": SHAREGPT}, [BRIEF, ASKED, ANSWERED], (2,)),
+        ({"conversations": json.dumps(SHAREGPT)}, [BRIEF, ASKED, ANSWERED], (2,)),
+        ({"Question": "Rain?", "Answer": "No."}, [ASKED, ANSWERED], (1,)),
+        ({"prompt": [ASKED], "completion": [ANSWERED]}, [ASKED, ANSWERED], (1,)),
+        (
+            {
+                "system_prompt": "Be brief.",
+                "history": [["Rain?", "No."]],
+                "instruction": "Rain?",
+                "output": "No.",
+            },
+            [BRIEF, ASKED, ANSWERED, ASKED, ANSWERED],
+            (2, 4),
+        ),
+        (
+            {"messages": [ASKED, turn("assistant", "Yes.", weight=0), ASKED, ANSWERED, ASKED]},
+            [ASKED, turn("assistant", "Yes.", weight=0), ASKED, ANSWERED],
+            (3,),
+        ),
+        (
+            {"messages": [turn("user", [{"type": "text", "text": "Rain?"}]), turn("assistant", 0)]},
+            [ASKED, turn("assistant", "0")],
+            (1,),
+        ),
+        (
+            {"input": "Rain?", "output": {"météo": False}},
+            [ASKED, turn("assistant", '{"météo": false}')],
+            (1,),
+        ),
+    ],
+)
+def test_conversations_as_other_tools_write_them(tmp_path, row, messages, trained):
+    (example,), _ = read(write_jsonl(tmp_path / "a.jsonl", [row]))
+    assert (example.messages, example.trained) == (messages, trained)
+
+
+@pytest.mark.parametrize("mark", [{"label": False}, {"weight": 0}, {"label": "FALSE"}])
+def test_a_row_that_is_marked_wrong_is_not_trained(tmp_path, mark):
+    rows = [{"prompt": "1+1=", "completion": "3"} | mark, {"prompt": "1+1=", "completion": "2"}]
+    found = examples(write_jsonl(tmp_path / "a.jsonl", rows))
+    assert found == ([["1+1=", "2"]], {"marked wrong": 1})
+
+
+def test_flags_map_any_sheet_and_an_unused_column_is_named(tmp_path):
+    (tmp_path / "a.csv").write_text("Subject,Mail body,Team,Agent\nHi,It broke.,repairs,7\n")
+    found, report = read(
+        tmp_path / "a.csv", prompt_column=["subject", "Mail body"], response_column="team"
+    )
+    assert found[0].texts == ["Hi\n\nIt broke.", "repairs"]
+    assert "not using agent (see --prompt_column" in str(report)
+    with pytest.raises(AtomError, match=r"subject, mail_body, team, agent.*--response_column"):
+        read(tmp_path / "a.csv")
 
 
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"question": "a", "answer": "b"}, r"line 1 has no instruction columns \(found: question"),
+        ({"left": "a", "right": "b"}, r"line 1 has no instruction columns \(found: left"),
         ({"prompt": "a", "story": "b"}, "line 1 has prompt beside story"),
         ({"messages": "hello"}, "line 1: messages must be a list"),
         ({"messages": [{"role": "robot", "content": "a"}]}, "line 1 has the role robot"),
-        ({"prompt": "a", "completion": {"b": 1}}, "line 1: completion must be text"),
+        ({"query": "a", "answer": "b", "reply": "c"}, "both answer and reply"),
+        ({"messages": [turn("user", [{"type": "image_url"}])]}, "part of type image_url"),
     ],
 )
-def test_rows_of_the_wrong_shape_are_named(tmp_path, tiny, row, message):
+def test_rows_of_the_wrong_shape_are_named(tmp_path, row, message):
     with pytest.raises(AtomError, match=message):
-        examples(write_jsonl(tmp_path / "a.jsonl", [row]), tiny[1])
+        examples(write_jsonl(tmp_path / "a.jsonl", [row]))
 
 
-def test_no_part_of_a_prompt_or_story_is_lost_or_moved(tmp_path, tiny):
+def test_no_part_of_a_prompt_or_story_is_lost_or_moved(tmp_path):
     rows = [
         {"system": "Be brief.", "instruction": "Who?", "context": "Tom ran.", "output": "Tom."},
         {"words": "['a' 'b']", "story": "He wrote:\nSummary: none.\nThen he slept."},
@@ -184,19 +247,18 @@ def test_no_part_of_a_prompt_or_story_is_lost_or_moved(tmp_path, tiny):
         {"text": "Story: He wrote:\nSummary: none.\nThen he slept."},
         {"prompt": "a", "completion": f"b{END}"},
     ]
-    assert examples(write_jsonl(tmp_path / "a.jsonl", rows), tiny[1]) == (
+    assert examples(write_jsonl(tmp_path / "a.jsonl", rows)) == (
         [
-            ["Be brief.\n### Instruction:\nWho?\n\nTom ran.\n### Response:\n", "Tom."],
+            ["Be brief.", "Who?\n\nTom ran.", "Tom."],
             [f"{HEAD}Words: a, b\n### Story:\n", rows[1]["story"]],
             ["a", f"b{END}"],
         ],
-        {"broken": 2, "spelled end token": 1},
+        {"broken": 2},
     )
 
 
-def test_only_the_first_use_of_each_requested_word_is_stressed(tmp_path, tokenizer):
+def test_only_the_first_use_of_each_requested_word_is_weighted(tmp_path, tokenizer):
     row = {"words": ["hop", "cat", "absent"], "story": "Zoë's cat hopped. The cat can hop."}
-    source = Source(str(write_jsonl(tmp_path / "a.jsonl", [row])))
-    record = next(labelled_records(source, tokenizer, 999, Counter()))
-    stressed = [i for i, flag in zip(record.ids, record.trained, strict=True) if flag == 2]
-    assert tokenizer.decode(stressed).split() in (["cat", "hopped"], ["cathopped"])
+    record = first_record(write_jsonl(tmp_path / "a.jsonl", [row]), tokenizer)
+    weighted = [i for i, flag in zip(record.ids, record.trained, strict=True) if flag == 2]
+    assert tokenizer.decode(weighted).split() in (["cat", "hopped"], ["cathopped"])

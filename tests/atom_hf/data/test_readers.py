@@ -4,15 +4,17 @@ import gzip
 import io
 import json
 import lzma
-from collections import Counter
 
+import datasets
 import pyarrow as pa
 import pytest
+import zstandard
 from pyarrow import parquet
 
 from atom_hf import AtomError
 from atom_hf.data.documents import read_passages
 from atom_hf.data.examples import read_examples
+from atom_hf.data.rows import Report
 from atom_hf.data.sources import Source
 
 TEXTS = ['Zoë said, "Hi; bye."\n\nShe left, smiling.', "NA", '"Look," said Tom.\tHe ran.']
@@ -46,7 +48,8 @@ SAVED_AS = {
 
 
 def documents(path, **options):
-    return [passage.text for passage in read_passages(Source(str(path), **options), Counter())]
+    source = Source.parse(path, **options).locate()
+    return [passage.text for passage in read_passages(source, Report())]
 
 
 def written(folder, name, content):
@@ -78,6 +81,9 @@ def test_every_format_gives_the_same_documents_however_it_was_saved(tmp_path, su
         ("inline.txt", "<|endoftext|>".join(["", *TEXTS, ""])),
         ("a.jsonl.gz", gzip.compress(CLEAN["jsonl"].encode())),
         ("a.csv.bz2", bz2.compress(CLEAN["csv"].encode())),
+        ("a.jsonl.zst", zstandard.compress(CLEAN["jsonl"].encode())),
+        ("diary", CLEAN["txt"]),
+        ("described.json", json.dumps({"text": "My tales.", "tales": ROWS})),
         ("a.txt.xz", lzma.compress(CLEAN["txt"].encode())),
     ],
     ids=lambda value: value if isinstance(value, str) and "\n" not in value[:40] else "",
@@ -123,7 +129,9 @@ def test_another_encoding_is_refused_until_it_is_named(tmp_path, suffix, encodin
         ("a.csv", "text,Text\na,b\n", r"names the column text twice"),
         ("a.jsonl.gz", gzip.compress(CLEAN["jsonl"].encode())[:-9], r"cut short"),
         ("a.parquet", b"PAR1", r"not a whole Parquet"),
-        ("a.xlsx", b"PK", r"not a known kind of file"),
+        ("a.xlsx", b"PK", r"not a whole .xlsx"),
+        ("a.docx", b"PK\x03\x04\x14\x00", r"If it is no text file"),
+        ("a.json", json.dumps({"old": ROWS, "new": ROWS}), r"under both 'old' and 'new'"),
     ],
 )
 def test_a_fault_is_named_with_its_file_and_place(tmp_path, name, content, message):
@@ -132,12 +140,15 @@ def test_a_fault_is_named_with_its_file_and_place(tmp_path, name, content, messa
     assert name in str(raised.value)
 
 
-def test_a_spreadsheet_of_stories_gives_the_examples_of_clean_jsonl(tmp_path, tiny):
+def test_a_spreadsheet_of_stories_gives_the_examples_of_clean_jsonl(tmp_path):
     row = {"words": ["cat", "hat"], "features": None, "summary": "A cat.", "story": TEXTS[0]}
     cells = [["Words", "Features", "Summary", "Story"], ["['cat', 'hat']", "", "A cat. ", TEXTS[0]]]
     sheet = ("Stories;;;\n" + table([*cells, [""] * 4], ";")).replace("\n", "\r\n")
     clean, untidy = (
-        list(read_examples(Source(str(written(tmp_path, *file))), tiny[1], Counter()))
+        [
+            item.messages
+            for item in read_examples(Source.parse(written(tmp_path, *file)).locate(), Report())
+        ]
         for file in (("a.jsonl", json.dumps(row)), ("a.csv", sheet.encode("utf-8-sig")))
     )
     assert clean == untidy != []
@@ -174,10 +185,83 @@ def test_a_list_of_tags_is_not_taken_for_the_rows(tmp_path):
 def test_notices_and_unknown_files_are_skipped_aloud(tmp_path, capsys, pattern):
     for name in ("a.txt", "README.md", "LICENSE.txt", "b.docx"):
         written(tmp_path, name, name)
-    Source(str(tmp_path / pattern)).pinned()
+    Source(str(tmp_path / pattern)).locate()
     assert "skipped 3 file(s)" in capsys.readouterr().err
     assert documents(tmp_path / pattern) == ["a.txt"]
 
 
 def test_documents_that_hold_the_excluded_text_are_left_out(tmp_path):
     assert documents(written(tmp_path, "a.jsonl", CLEAN["jsonl"]), exclude="said") == ["NA"]
+
+
+def test_a_saved_data_set_is_read_with_its_splits(tmp_path):
+    splits = {"train": TEXTS, "test": ["Unseen."]}
+    saved = {name: datasets.Dataset.from_dict({"text": texts}) for name, texts in splits.items()}
+    datasets.DatasetDict(saved).save_to_disk(tmp_path / "both")
+    assert documents(tmp_path / "both") == documents(tmp_path / "both" / "train") == TEXTS
+    assert documents(tmp_path / "both", split="test") == ["Unseen."]
+
+
+def test_a_folder_of_code_is_read_without_its_settings_and_programs(tmp_path):
+    code = ["int main() {\n    return 0;\n}", "def f():\n    return 1"]
+    for name, content in zip(("a.c", "b.py"), code, strict=True):
+        written(tmp_path, name, content)
+    written(tmp_path, "package.json", "{}")
+    written(tmp_path, "program", b"\x7fELF\0\0")
+    assert documents(tmp_path) == code
+
+
+def test_a_script_beside_the_data_is_not_data(tmp_path):
+    written(tmp_path, "a.jsonl", CLEAN["jsonl"])
+    written(tmp_path, "fetch.py", "print(1)")
+    assert documents(tmp_path) == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("sample_by", "expected"),
+    [
+        (None, ["One.\nTwo.\n \nThree."]),
+        ("paragraph", ["One.\nTwo.", "Three."]),
+        ("line", ["One.", "Two.", "Three."]),
+    ],
+)
+def test_a_document_may_be_a_line_or_a_paragraph(tmp_path, sample_by, expected):
+    path = written(tmp_path, "a.txt", "One.\r\nTwo.\r\n \r\nThree.\r\n")
+    assert documents(path, sample_by=sample_by) == expected
+
+
+@pytest.mark.parametrize("saved_as", ["utf-8", "utf-8-sig"])
+def test_a_named_encoding_garbles_no_utf8_file(tmp_path, saved_as):
+    written(tmp_path, "old.txt", "déjà vu".encode("cp1252"))
+    written(tmp_path, "plain.txt", "Only ASCII.")
+    assert documents(tmp_path, encoding="cp1252") == ["déjà vu", "Only ASCII."]
+    written(tmp_path, "new.txt", "crème".encode(saved_as))
+    with pytest.raises(AtomError, match=r"new\.txt is UTF-8"):
+        documents(tmp_path, encoding="cp1252")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("train.txt", "validation.txt", "test.txt"),
+        ("tales-train.txt", "tales-valid.txt", "tales-test.txt"),
+        ("train/a.txt", "dev/a.txt", "test/b.txt"),
+        ("train-00000-of-00002.txt", "val-00000-of-00001.txt", "test-00000-of-00001.txt"),
+    ],
+)
+def test_a_folder_of_splits_trains_on_one_and_validates_on_another(tmp_path, capsys, names):
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        written(tmp_path, name, name)
+    source = Source.parse(tmp_path).locate()
+    assert (source.files, source.validation().files) == (
+        (tmp_path / names[0],),
+        (tmp_path / names[1],),
+    )
+    assert "test is left out" in capsys.readouterr().err
+
+
+def test_a_story_about_a_test_is_no_split(tmp_path):
+    for name in ("the-big-test.txt", "train-ride.txt"):
+        written(tmp_path, name, name)
+    assert len(documents(tmp_path)) == 2

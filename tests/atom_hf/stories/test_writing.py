@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from atom_hf import AtomError, write_story
-from atom_hf.stories.text import sentence_pattern, whole_sentences, word_pattern
+from atom_hf.stories.text import sentence_pattern, whole_sentences
+from atom_hf.words import word_pattern
 from tests.support import STORIES, through_torch, write_jsonl
 
 

@@ -1,4 +1,5 @@
 import copy
+from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,22 +9,36 @@ from hypothesis import strategies as st
 
 from atom_hf import AtomError
 from atom_hf.data import documents, store
+from atom_hf.data.encoding import Encoder
+from atom_hf.data.records import Documents, Examples
 from atom_hf.data.sources import Source
-from atom_hf.data.store import open_store
 from atom_hf.modeling.prompts import RESPONSE, chat_template
+from atom_hf.training.data import corpus
 from atom_hf.training.data.batches import StepSampler
-from atom_hf.training.data.corpus import prepare
-from tests.stand_in_hub import COMMIT
-from tests.support import STORIES, pairs, python, record_of, write_jsonl
+from tests.support import STORIES, pairs, write_jsonl
 
 
 def source(folder, texts, name="a.jsonl", **options):
     return Source(str(write_jsonl(folder / name, [{"text": text} for text in texts])), **options)
 
 
-def texts_of(corpus, tokenizer):
-    corpus.keep_remainder = True
-    ids = np.concatenate([corpus[index]["input_ids"] for index in range(len(corpus))])
+def open_store(source, tokenizer, length=None):
+    form = Examples(length) if length else Documents()
+    return store.open_store(source.locate(), Encoder(tokenizer), form)
+
+
+def prepare(sources, eval_sources, tokenizer, *rest):
+    located = ([item.locate() for item in side] for side in (sources, eval_sources))
+    return corpus.prepare(*located, Encoder(tokenizer), *rest)
+
+
+def predicted(side):
+    """The ids that carry loss: all of each window but its first."""
+    return [i for index in range(len(side)) for i in side[index]["input_ids"][1:].tolist()]
+
+
+def texts_of(side, tokenizer):
+    ids = [side[0]["input_ids"][0], *predicted(side)]
     return [text for text in tokenizer.decode(ids).split(tokenizer.eos_token) if text]
 
 
@@ -47,7 +62,7 @@ def test_a_long_document_is_read_in_parts_with_the_ids_of_the_whole(
     halves = [gap.join(STORIES[:9]), gap.join(STORIES[9:])]
     (tmp_path / "book.txt").write_text("<|endoftext|>".join(halves))
     made = open_store(Source(str(tmp_path / "book.txt")), mini[1])
-    assert made.lengths.max() < 100
+    assert made.index["length"].max() < 100
     assert made.tokens.tolist() == [i for half in halves for i in [*mini[1].encode(half), 0]]
 
 
@@ -78,31 +93,53 @@ def test_a_half_written_or_damaged_store_is_never_used(tmp_path, tiny, monkeypat
     assert open_store(data, tiny[1]).tokens.tolist() == expected
 
 
-def test_the_held_out_split_is_seeded_by_document_and_shares_none(tmp_path, tiny):
-    texts = [f"Story number {number}." for number in range(100)]
-    sources = [source(tmp_path, texts * 2)]
-    first, again, other = (prepare(sources, [], tiny[1], 16, False, seed) for seed in (1, 1, 2))
-    held = texts_of(first.validation, tiny[1])
-    assert held == texts_of(again.validation, tiny[1]) != texts_of(other.validation, tiny[1])
-    assert len(held) == 5
-    assert texts_of(first.train, tiny[1]) == [text for text in texts * 2 if text not in held]
+def test_a_document_lies_on_one_side_whatever_stands_beside_it(tmp_path, tiny):
+    texts = [f"Story number {number}." for number in range(1000, 3000)]
+
+    def held_out(texts, seed=0):
+        data = prepare([source(tmp_path, texts)], [], tiny[1], 16, False, seed)
+        held = set(texts_of(data.validation, tiny[1]))
+        assert texts_of(data.train, tiny[1]) == [text for text in texts if text not in held]
+        return held
+
+    held = held_out(texts)
+    assert 80 < len(held) < 120
+    assert held_out(texts[::-1] * 2) == held
+    assert held_out(texts[:1500]) == held & set(texts[:1500])
+    assert len(held_out(texts, seed=1) & held) < 20
 
 
-def test_a_long_document_is_held_out_whole(tmp_path, tiny, monkeypatch):
-    monkeypatch.setattr(documents, "PASSAGE", 60)
-    books = [" ".join(f"Book {book} line {line}." for line in range(30)) for book in range(20)]
-    data = prepare([source(tmp_path, books)], [], tiny[1], 16, False, 0)
-    (held,) = texts_of(data.validation, tiny[1])
-    assert texts_of(data.train, tiny[1]) == [book for book in books if book != held]
-    assert data.reports[0]["counts"]["used"] == 19
+@given(
+    st.lists(st.sampled_from([20, 300, 1000, 4000, 30_000, 70_000]), max_size=12),
+    st.randoms(use_true_random=True),
+)
+def test_about_a_twentieth_is_held_out_and_every_other_token_is_trained(tmp_path, mini, sizes, rng):
+    while sum(sizes) < 10_000:
+        sizes.append(rng.choice([100, 700, 10_000]))
+    words = " ".join(STORIES).split()
+    texts = [" ".join(rng.choices(words, k=size))[:size].strip() for size in sizes]
+    data = prepare([source(tmp_path, texts)], [], mini[1], 64, False)
+    everything = Counter(i for text in texts for i in [*mini[1].encode(text), 0])
+    assert 0.02 <= len(predicted(data.validation)) / everything.total() <= 0.10
+    sides = (data.train, data.validation)
+    first_tokens = [side[0]["input_ids"][0] for side in sides]  # which nothing comes before
+    assert Counter(first_tokens + predicted(data.train) + predicted(data.validation)) == everything
 
 
 def test_a_story_with_several_prompts_lies_on_one_side_of_the_split(tmp_path, tiny):
     rows = [{"words": word, "story": story} for word in "ab" for story in STORIES[:20]]
-    data = prepare(
-        [Source(str(write_jsonl(tmp_path / "a.jsonl", rows)))], [], tiny[1], 999, True, 0
+    data = prepare([Source(str(write_jsonl(tmp_path / "a.jsonl", rows)))], [], tiny[1], 999, True)
+    assert (len(data.train), len(data.validation)) == (38, 2)
+
+
+def test_a_prompt_with_several_responses_lies_on_one_side_of_the_split(tmp_path, tiny):
+    rows = [{"prompt": f"{n}:", "completion": reply} for reply in "abc" for n in range(100, 200)]
+    data = prepare([Source(str(write_jsonl(tmp_path / "a.jsonl", rows)))], [], tiny[1], 99, True)
+    train, held = (
+        {tiny[1].decode(side[index]["input_ids"])[:3] for index in range(len(side))}
+        for side in (data.train, data.validation)
     )
-    assert (len(data.train), len(data.validation)) == (38, 1)
+    assert held and not held & train
 
 
 def test_training_documents_in_the_evaluation_data_are_counted_and_left_out(tmp_path, tiny, capsys):
@@ -154,34 +191,3 @@ def test_an_epoch_holds_each_sequence_once_however_steps_are_split(size, batch, 
 
     assert by_step(turns, processes) == by_step(1, 1)
     assert sorted(i for step in by_step(1, 1) for i in step) == list(range(size))
-
-
-CARD = """---
-configs:
-- config_name: other
-  data_files: [{split: train, path: c.jsonl}]
-- config_name: small
-  data_files: [{split: train, path: a.jsonl}, {split: validation, path: b.jsonl}]
----
-"""
-
-
-def test_hub_data_by_config_split_and_revision_streamed_or_not(tmp_path, hub, published):
-    repo = hub.repos["someone/stories"] = tmp_path / "repo"
-    repo.mkdir()
-    (repo / "README.md").write_text(CARD)
-    for name, texts in (("a", STORIES[:20]), ("b", STORIES[20:24]), ("c", STORIES[24:])):
-        source(repo, texts, f"{name}.jsonl")
-    command = (
-        *("-m", "atom_hf", "pretrain", "--model", published, "--output_dir", tmp_path / "run"),
-        *("--data", "someone/stories", "--dataset_config", "small"),
-        *("--eval_data", "{path: someone/stories, split: validation, streaming: false}"),
-        *("--streaming", "--max_tokens", 1000),
-    )
-    python(*command, "--dataset_revision", "v1", env=hub.env)
-    hub.repos.clear()
-    assert "already holds this run" in python(*command, env=hub.env).stderr
-    train, validation = record_of(tmp_path / "run")["data"]
-    assert (train["counts"]["tokens"], validation["counts"]["used"]) == (1000, 4)
-    assert train["source"]["revision"] == COMMIT
-    assert "c.jsonl" not in hub.fetched

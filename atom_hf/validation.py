@@ -1,0 +1,59 @@
+"""Checks and converts settings, whether they came as flags, in a recipe or as keywords."""
+
+import difflib
+import os
+from collections.abc import Iterable, Mapping
+from typing import Annotated, TypeVar
+
+from pydantic import BeforeValidator, TypeAdapter, ValidationError
+
+from atom_hf.modeling.errors import AtomError
+
+T = TypeVar("T")
+
+
+def count(value: object) -> int:
+    """A positive whole number, which may be written 2M, 500k, 1.5B, 2_000 or 2e6."""
+    text = str(value).replace(",", "").strip().lower()
+    scale = {"k": 10**3, "m": 10**6, "b": 10**9}.get(text[-1:], 1)
+    try:
+        number = round(float(text[:-1] if scale > 1 else text) * scale, 3)
+    except ValueError:
+        number = 0.0
+    if not (number >= 1 and number.is_integer()):
+        raise ValueError("input should be a positive whole number, such as 500 or 2M")
+    return int(number)
+
+
+def _listed(value: object) -> list[object]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _path_as_text(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+Count = Annotated[int, BeforeValidator(count)]
+Many = Annotated[list[T], BeforeValidator(_listed)]  # one item may stand for a list of it
+Place = Annotated[str, BeforeValidator(_path_as_text)]  # a path, or a name on the hub
+
+
+def validated(kind: type[T], values: Mapping[str, object], prefix: str = "--") -> T:
+    """An instance of a dataclass or a pydantic model. A bad value is named, after `prefix`."""
+    try:
+        return TypeAdapter(kind).validate_python(values)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        reason = fault["msg"].removeprefix("Value error, ")
+        if not fault["loc"]:  # a check of several settings, which names them itself
+            raise AtomError(reason) from error
+        name = str(fault["loc"][0])
+        reason = reason[0].lower() + reason[1:]
+        raise AtomError(f"{prefix}{name} cannot be {values[name]!r}: {reason}.") from error
+
+
+def unknown_flag(word: str, known: Iterable[str]) -> AtomError:
+    name = word.partition("=")[0]
+    close = difflib.get_close_matches(name, known, n=1)
+    mend = f"Did you mean {close[0]}?" if close else "See --help."
+    return AtomError(f"Unknown setting {name}. {mend}")
