@@ -11,37 +11,47 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    PreTrainedModel,
+    RepetitionPenaltyLogitsProcessor,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from .sampling import Sampling
 
 
 @dataclass
 class Row:
-    """One sequence of a batch."""
+    """One sequence of a batch. The engine reads these fields by name, so they must not change."""
 
     window: list[int]  # the tokens that the model sees
-    draws: random.Random  # its own stream, so that neither its batch nor the decoder changes it
+    draws: random.Random  # its own RNG, so that neither its batch nor the decoder changes its text
     steer: Callable[[np.ndarray], None] | None = None  # changes its logits before each choice
     written: int = 0
     active: bool = True
 
 
-def choose_decoder(model: Any, quantize: str | None) -> Callable[..., Iterator[list[int]]]:
+def choose_decoder(
+    model: PreTrainedModel, quantize: str | None
+) -> Callable[..., Iterator[list[int]]]:
     """The CPU engine of the atom-hf package, if it is installed and can run this model."""
     engine = _engine() if model.device.type == "cpu" else None
-    return (engine and engine(model, quantize)) or partial(decode, model)
+    compiled = engine(model, quantize) if engine else None
+    return compiled or partial(decode, model)
 
 
 @cache
-def _engine() -> Any:
+def _engine() -> Callable[..., Any] | None:
     for entry in entry_points(group="atom_hf.decoder.v1"):
         with suppress(ModuleNotFoundError):
             return entry.load()
     return None
 
 
-def decode(model: Any, rows: list[Row], sampling: Sampling, vocabulary: int) -> Iterator[list[int]]:
+def decode(
+    model: PreTrainedModel, rows: list[Row], sampling: Sampling, vocabulary: int
+) -> Iterator[list[int]]:
     """Yields a token for each active row, or -1 if its logits are not finite.
 
     Between steps, the caller adds the tokens to the windows and deactivates rows.
@@ -61,7 +71,8 @@ def decode(model: Any, rows: list[Row], sampling: Sampling, vocabulary: int) -> 
             for row, values in zip(rows, logits.numpy(), strict=True):
                 if row.steer:
                     row.steer(values)
-            ids = _choose(logits, rows, sampling).where(logits.amax(-1, True).isfinite(), -1)
+            finite = logits.amax(-1, keepdim=True).isfinite()
+            ids = _choose(logits, rows, sampling).where(finite, -1)
         yield ids.flatten().tolist()
         kept = [index for index, row in enumerate(rows) if row.active]
         if not kept:
@@ -81,19 +92,26 @@ def _left_padded(rows: list[Row], device: torch.device) -> Tensor:
     return torch.tensor(padded, device=device)
 
 
-def _choose(logits: Tensor, rows: list[Row], sampling: Sampling) -> Tensor:
-    """[rows, vocabulary] logits -> [rows, 1] token ids."""
+def warp(ids: Tensor, logits: Tensor, sampling: Sampling) -> Tensor:
+    """[rows, vocabulary] logits after the repetition penalty, temperature, top-k and top-p."""
     if sampling.repetition_penalty != 1:
-        penalise = RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))
-        logits = penalise(_left_padded(rows, logits.device), logits)
+        logits = RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))(ids, logits)
     if sampling.temperature == 0:
-        return logits.argmax(-1, keepdim=True)
+        return logits
     # With the largest logit at 0, the smallest temperature cannot overflow.
     logits = (logits - logits.amax(-1, keepdim=True)) / max(sampling.temperature, 1e-30)
     if sampling.top_k:
-        logits = TopKLogitsWarper(int(sampling.top_k))(None, logits)
-    if sampling.top_p < 1:
-        logits = TopPLogitsWarper(sampling.top_p)(None, logits)
+        logits = TopKLogitsWarper(int(sampling.top_k))(ids, logits)
+    if sampling.top_p < 1:  # nucleus sampling (Holtzman et al., 2020)
+        logits = TopPLogitsWarper(sampling.top_p)(ids, logits)
+    return logits
+
+
+def _choose(logits: Tensor, rows: list[Row], sampling: Sampling) -> Tensor:
+    """[rows, vocabulary] logits -> [rows, 1] token ids, by inverse transform sampling."""
+    logits = warp(_left_padded(rows, logits.device), logits, sampling)
+    if sampling.temperature == 0:
+        return logits.argmax(-1, keepdim=True)
     cumulative = logits.softmax(-1).double().cumsum(-1)
-    draws = torch.tensor([[row.draws.random()] for row in rows], dtype=torch.float64)
-    return torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True)
+    uniform = torch.tensor([[row.draws.random()] for row in rows], dtype=torch.float64)
+    return torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)

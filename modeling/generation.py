@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -9,19 +10,22 @@ from typing import Any
 import numpy as np
 import torch
 from tokenizers.decoders import DecodeStream
+from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
-from .decoding import Row, choose_decoder
+from .decoding import Row, choose_decoder, warp
 from .errors import AtomError
-from .prompts import HALF_CHARACTER, check_vocabulary, leading_ids, open_sequence
-from .sampling import Sampling
+from .logits_processors import Processor, build_processors, build_warpers, fields_in_force
+from .prompts import HALF_CHARACTER, check_vocabulary, has_stray_space, leading_ids, open_sequence
+from .sampling import Sampling, listed
 
 BATCH_ROWS = 64  # longer lists run in turns, which bounds the KV cache
 LONGEST_TOKEN = 128  # characters; so a huge prompt is not tokenised only to be cut
+SPACES = (" ", "\u0120", "\u2581")  # as plain, byte-level and SentencePiece vocabularies write one
 
 
 def generate_text(
-    model: Any,
-    tokenizer: Any,
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerFast,
     prompt: str | Sequence[str] = "",
     *,
     return_full_text: bool = True,
@@ -43,29 +47,36 @@ def generate_text(
     return results[0] if isinstance(prompt, str) else results
 
 
-def stream_text(model: Any, tokenizer: Any, prompt: str = "", **settings: Any) -> Iterator[str]:
+def stream_text(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, prompt: str = "", **settings: Any
+) -> Iterator[str]:
     """Yields the continuation of one prompt in pieces. Takes the settings of `generate_text`."""
     return (piece for _, piece in _start(model, tokenizer, [prompt], **settings) if piece)
 
 
-def end_tokens(model: Any, tokenizer: Any) -> list[int]:
-    ids = _listed(tokenizer.eos_token_id) + _listed(model.generation_config.eos_token_id)
+def end_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerFast) -> list[int]:
+    ids = listed(tokenizer.eos_token_id) + listed(model.generation_config.eos_token_id)
     if not ids:
         raise AtomError("Neither the tokenizer nor the model names an end token (eos_token).")
     return list(dict.fromkeys(ids))
 
 
-class _Text:
+class _Detokenizer:
     """One row's tokens as text, holding back half a character or what may become a stop string."""
 
-    def __init__(self, tokenizer: Any, anchor: list[int], stops: Sequence[str]) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerFast, anchor: list[int], stops: list[str], skip: str
+    ) -> None:
         self.backend, self.stops = tokenizer.backend_tokenizer, stops
         self.stream = DecodeStream(anchor, skip_special_tokens=True)
+        self.skip = skip  # the start of the first token, which the prompt already holds
         self.held = ""
         self.stopped = False
 
     def add(self, token: int) -> str:
-        text = self.held + (self.stream.step(self.backend, token) or "")
+        if piece := self.stream.step(self.backend, token) or "":
+            piece, self.skip = piece.removeprefix(self.skip), ""
+        text = self.held + piece
         if not self.stops:
             return text
         if found := [text.index(stop) for stop in self.stops if stop in text]:
@@ -77,9 +88,19 @@ class _Text:
         return text[:safe]
 
 
+@dataclass
+class _Sequence:
+    row: Row
+    ids: list[int]  # the prompt's and all that follow, of which the row's window is the end
+    max_new_tokens: int
+    text: _Detokenizer
+    processors: list[Processor]
+    first_token_bias: np.ndarray | None
+
+
 def _start(
-    model: Any,
-    tokenizer: Any,
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerFast,
     prompts: list[Any],
     seed: int | None = None,
     stop: str | Sequence[str] | None = None,
@@ -88,81 +109,120 @@ def _start(
     **settings: Any,
 ) -> Iterator[tuple[int, str]]:
     """Checks a request at once, and returns its (prompt index, piece) pairs lazily."""
-    stored = model.generation_config
-    sampling = Sampling.resolve(stored, settings)
-    stops = _listed(stored.stop_strings if stop is None else stop)
-    if not all(isinstance(text, str) and text for text in stops):
-        raise AtomError(f"stop must be a non-empty string or a list of them, not {stop!r}.")
+    sampling = Sampling.resolve(model.generation_config, settings)
+    stored = fields_in_force(model.generation_config)
+    stops = listed(stored.get("stop_strings") if stop is None else stop)
+    _check_request(prompts, stops, seed, quantize)
+    check_vocabulary(model.config, tokenizer)
+    if seed is None:
+        seed = int(torch.randint(2**62, ())) if sampling.temperature else 0
+    for bound in ("min", "max"):  # as in `generate`, a count of new tokens outranks a total length
+        if settings.get(f"{bound}_new_tokens") is not None or f"{bound}_new_tokens" in stored:
+            stored.pop(f"{bound}_length", None)
+    end_ids = end_tokens(model, tokenizer)
+    warpers = build_warpers(stored) if sampling.temperature else []
+
+    def process(index: int, logits: np.ndarray) -> None:
+        sequence, row = sequences[index], sequences[index].row
+        if sequence.first_token_bias is not None and not row.written:
+            logits += sequence.first_token_bias[: len(logits)]
+        if row.written < sampling.min_new_tokens:
+            for end in end_ids:
+                logits[end : end + 1] = -np.inf
+        _apply(sequence.processors, sequence.ids, logits)
+        if steer:
+            steer(index, row.window, logits)
+        if warpers:
+            _apply([partial(warp, sampling=sampling), *warpers], row.window, logits)
+
+    # Token healing: in training a space belongs to the word after it, so the model has hardly seen
+    # one alone. It is taken off the prompt, and the first new token has to start with it.
+    stray = [has_stray_space(prompt, tokenizer) for prompt in prompts]
+    space_bias = _space_bias(tokenizer) if any(stray) else None
+    leading, context = leading_ids(tokenizer), model.config.max_position_embeddings
+    # Some decoders drop the space before the first token that they see, so they see this first.
+    anchor = tokenizer.encode("a", add_special_tokens=False)
+    sequences: list[_Sequence] = []
+    for index, prompt in enumerate(prompts):
+        bias = space_bias if stray[index] else None
+        healed = "" if bias is None else " "
+        tail = prompt[-context * LONGEST_TOKEN :].removesuffix(healed)
+        ids = tokenizer.encode(tail, add_special_tokens=False, verbose=False)
+        ids = open_sequence(ids, leading, end_ids[0])
+        end = stored.get("max_length", len(ids) + sampling.max_new_tokens)
+        if end <= len(ids) and "max_length" in stored:
+            raise AtomError(
+                f"The prompt fills the model's max_length of {end}. Pass max_new_tokens."
+            )
+        processors = build_processors(stored, len(ids), end, end_ids)
+        row = Row(ids[-context:], random.Random(f"{seed}/{index}"))
+        if steer or sampling.min_new_tokens or healed or processors or warpers:
+            row.steer = partial(process, index)
+        text = _Detokenizer(tokenizer, anchor if prompt else [], stops, healed)
+        sequences.append(_Sequence(row, ids, end - len(ids), text, processors, bias))
+    # Where `process` has warped the logits, the decoder has only to draw from them.
+    longest = max((sequence.max_new_tokens for sequence in sequences), default=0)
+    rest = replace(Sampling() if warpers else sampling, max_new_tokens=longest, min_new_tokens=0)
+    return _decode(model, sequences, rest, end_ids, len(tokenizer), quantize)
+
+
+def _check_request(prompts: list[Any], stops: list[Any], seed: object, quantize: object) -> None:
+    if wrong := [text for text in stops if not (isinstance(text, str) and text)]:
+        raise AtomError(f"stop must be a non-empty string or a list of them, not {wrong[0]!r}.")
     if quantize not in (None, "int8"):
         raise AtomError(f'quantize must be "int8" or None, not {quantize!r}.')
     if wrong := [type(text).__name__ for text in prompts if not isinstance(text, str)]:
         raise AtomError(f"prompt must be a string, not {wrong[0]}.")
     if any(HALF_CHARACTER.search(text) for text in prompts):
         raise AtomError("prompt holds half a character, or bytes that are not UTF-8.")
-    if seed is None:
-        seed = int(torch.randint(2**62, ())) if sampling.temperature else 0
-    elif not isinstance(seed, Integral):
+    if seed is not None and not isinstance(seed, Integral):
         raise AtomError(f"seed must be a whole number, not {seed!r}.")
-    check_vocabulary(model.config, tokenizer)
-    end_ids = end_tokens(model, tokenizer)
-
-    def adjust(index: int, logits: np.ndarray) -> None:
-        if rows[index].written < sampling.min_new_tokens:
-            for end in end_ids:
-                logits[end : end + 1] = -np.inf
-        if steer:
-            steer(index, rows[index].window, logits)
-
-    leading, context = leading_ids(tokenizer), model.config.max_position_embeddings
-    # Some decoders drop the space before the first token that they see, so they see this first.
-    anchor = tokenizer.encode("a", add_special_tokens=False)
-    rows: list[Row] = []
-    texts = []
-    for index, prompt in enumerate(prompts):
-        tail = prompt[-context * LONGEST_TOKEN :]
-        ids = tokenizer.encode(tail, add_special_tokens=False, verbose=False)
-        window = open_sequence(ids, leading, end_ids[0])[-context:]
-        steering = partial(adjust, index) if steer or sampling.min_new_tokens else None
-        rows.append(Row(window, random.Random(f"{seed}/{index}"), steering))
-        texts.append(_Text(tokenizer, anchor if prompt else [], stops))
-    return _write(model, rows, texts, sampling, end_ids, len(tokenizer), quantize)
 
 
-def _write(
-    model: Any,
-    rows: list[Row],
-    texts: list[_Text],
+def _space_bias(tokenizer: PreTrainedTokenizerFast) -> np.ndarray | None:
+    """Rules out the tokens that start with no space. Finite, so that `steer` can overrule it."""
+    spaced = [index for token, index in tokenizer.get_vocab().items() if token.startswith(SPACES)]
+    return np.where(np.isin(np.arange(len(tokenizer)), spaced), 0, -1e3) if spaced else None
+
+
+def _apply(processors: list[Processor], ids: list[int], logits: np.ndarray) -> None:
+    if processors:
+        context, scores = torch.tensor([ids]), torch.from_numpy(logits)[None]
+        for processor in processors:
+            scores = processor(context, scores)
+        logits[:] = scores[0].numpy()
+
+
+def _decode(
+    model: PreTrainedModel,
+    sequences: list[_Sequence],
     sampling: Sampling,
     end_ids: list[int],
     vocabulary: int,
     quantize: str | None,
 ) -> Iterator[tuple[int, str]]:
     context, decode = model.config.max_position_embeddings, choose_decoder(model, quantize)
-    waiting = list(range(len(rows))) if sampling.max_new_tokens else []
+    waiting = list(range(len(sequences))) if sampling.max_new_tokens else []
     while waiting:
         batch, waiting = waiting[:BATCH_ROWS], waiting[BATCH_ROWS:]
         for index in batch:
-            rows[index].active = True
-        for tokens in decode([rows[index] for index in batch], sampling, vocabulary):
+            sequences[index].row.active = True
+        for tokens in decode([sequences[index].row for index in batch], sampling, vocabulary):
             for index, token in zip(batch, tokens, strict=True):
                 if token < 0:
                     raise AtomError("The model's logits are not finite: its weights are damaged.")
-                row, text, ended = rows[index], texts[index], token in end_ids
+                sequence, ended = sequences[index], token in end_ids
+                row, text = sequence.row, sequence.text
+                sequence.ids.append(token)
                 row.window.append(token)
                 row.written += 1
                 if not ended:
                     yield index, text.add(token)
-                if ended or text.stopped or row.written == sampling.max_new_tokens:
+                if ended or text.stopped or row.written == sequence.max_new_tokens:
                     row.active = False
                     yield index, text.held
                 elif len(row.window) > context:
                     # Starting again from the newer half costs one prefill per half context.
                     row.active, row.window = False, row.window[-((context + 1) // 2) :]
                     waiting.append(index)
-            batch = [index for index in batch if rows[index].active]
-
-
-def _listed(value: Any) -> list[Any]:
-    if value is None:
-        return []
-    return list(value) if isinstance(value, list | tuple) else [value]
+            batch = [index for index in batch if sequences[index].row.active]

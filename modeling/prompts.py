@@ -2,13 +2,17 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
+
+from jinja2 import TemplateError
+from transformers import LlamaConfig, PreTrainedTokenizerFast
 
 from .errors import AtomError
 
 INSTRUCTION = "### Instruction:\n"
 STORY = "\n### Story:\n"
 RESPONSE = "\n### Response:\n"
+# The marks tell `return_assistant_tokens_mask`, and so TRL, which tokens carry loss.
+REPLY = "{% generation %}{{ message.content + eos_token }}{% endgeneration %}"
 HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # a Python string can hold one; UTF-8 cannot
 
 
@@ -32,14 +36,14 @@ def chat_template(heading: str) -> str:
     """The same frame as a chat template, which is the form that checkpoints store."""
     return (
         "{% for message in messages %}"
-        "{% if message.role == 'assistant' %}{{ message.content + eos_token }}"
+        f"{{% if message.role == 'assistant' %}}{REPLY}"
         "{% elif message.role == 'system' %}{{ message.content + '\\n' }}"
         f"{{% else %}}{{{{ {INSTRUCTION!r} + message.content + {heading!r} }}}}"
         "{% endif %}{% endfor %}"
     )
 
 
-def leading_ids(tokenizer: Any) -> list[int]:
+def leading_ids(tokenizer: PreTrainedTokenizerFast) -> list[int]:
     """The ids that the tokenizer puts before any text, such as a BOS token."""
     encoded = tokenizer("a", return_special_tokens_mask=True)
     return list(encoded["input_ids"][: encoded["special_tokens_mask"].index(0)])
@@ -50,7 +54,20 @@ def open_sequence(ids: list[int], leading: list[int], end_id: int) -> list[int]:
     return (ids if ids[: len(leading)] == leading else leading + ids) or [end_id]
 
 
-def check_vocabulary(config: Any, tokenizer: Any) -> None:
+def has_stray_space(prompt: str, tokenizer: PreTrainedTokenizerFast) -> bool:
+    """Whether it ends in a space that is no part of how the model was trained to be prompted."""
+    if not prompt.endswith(" ") or tokenizer.init_kwargs.get("prompt_format") == "prompt":
+        return False
+    turn = [{"role": "user", "content": "\ue000"}]
+    try:
+        chat = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
+    except (ValueError, TemplateError):  # it has no template, or none for a lone turn
+        return True
+    generation_prompt = chat.rpartition("\ue000")[2]
+    return not (generation_prompt and prompt.endswith(generation_prompt))
+
+
+def check_vocabulary(config: LlamaConfig, tokenizer: PreTrainedTokenizerFast) -> None:
     if len(tokenizer) > config.vocab_size:
         raise AtomError(
             f"The tokenizer has {len(tokenizer):,} tokens but the model's embedding has only "

@@ -5,6 +5,8 @@ from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any
 
+from transformers import GenerationConfig
+
 from .errors import AtomError
 
 
@@ -37,7 +39,7 @@ class Sampling:
             raise AtomError(f"{name} must be {rule}, not {getattr(self, name)!r}.")
 
     @classmethod
-    def resolve(cls, generation_config: Any, given: dict[str, Any]) -> "Sampling":
+    def resolve(cls, generation_config: GenerationConfig, given: dict[str, Any]) -> "Sampling":
         """The caller's settings, then the checkpoint's, then the defaults above."""
         names = [field.name for field in fields(cls)]
         if unknown := sorted(given.keys() - names):
@@ -54,3 +56,10 @@ class Sampling:
             usual = settings.get("max_new_tokens", cls.max_new_tokens)
             settings["max_new_tokens"] = max(least, usual)
         return cls(**settings | given)
+
+
+def listed(value: Any) -> list[Any]:
+    """For a setting that is None, one value or several."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]

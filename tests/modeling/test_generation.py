@@ -113,7 +113,7 @@ def test_an_empty_prompt_starts_a_document(mini):
 
 def test_a_prompt_past_the_context_keeps_its_end(tiny):
     model, tokenizer = tiny
-    prompt = "Tom had a big red ball. " * 30
+    prompt = " Tom had a big red ball." * 30
     expected = uncached(model, tokenizer, tokenizer.encode(prompt)[-64:], 10)
     assert model.generate_text(tokenizer, prompt, max_new_tokens=10, **GREEDY) == expected
 
@@ -189,3 +189,37 @@ def test_impossible_settings_are_refused_by_name_before_any_piece(tiny, setting)
     for call in (model.generate_text, model.stream_text):
         with pytest.raises(AtomError, match=next(iter(setting))):
             call(tokenizer, **setting)
+
+
+def test_a_trailing_space_continues_as_the_likeliest_word_after_it(mini):
+    model, tokenizer = mini
+    prompts, expected = ["Once upon a time", "Tom saw a", "She said,"], []
+    for prompt in prompts:
+        ids = tokenizer.encode(prompt)
+        ranked = model(torch.tensor([ids])).logits[0, -1].argsort(descending=True).tolist()
+        first = next(token for token in ranked if tokenizer.decode([token]).startswith(" "))
+        rest = uncached(model, tokenizer, [*ids, first], 11)
+        expected.append(prompt + tokenizer.decode([first]) + rest)
+    spaced, settings = [f"{text} " for text in prompts], {"temperature": 0, "max_new_tokens": 12}
+    assert model.generate_text(tokenizer, spaced, **settings) == expected
+    word = "".join(model.stream_text(tokenizer, spaced[0], stop=" ", **settings))
+    assert word == expected[0].split()[4]
+
+
+@pytest.mark.parametrize(
+    ("recorded", "template", "prompt", "is_healed"),
+    [
+        ("raw", None, "The dog ", True),
+        ("prompt", None, "The dog ", False),
+        ("chat", "Q: {{ messages[0].content }} A: ", "Q: The dog A: ", False),
+        ("chat", "Q: {{ messages[0].content }} A: ", "The dog ", True),
+        (None, "{{ messages[0].content }} ", "The dog ", False),
+        (None, "{{ raise_exception('It needs a system turn') }}", "The dog ", True),
+    ],
+)
+def test_a_space_that_was_trained_is_kept(tiny, recorded, template, prompt, is_healed):
+    model, tokenizer, windows = tiny[0], copy.deepcopy(tiny[1]), []
+    tokenizer.init_kwargs["prompt_format"], tokenizer.chat_template = recorded, template
+    watch = {"steer": lambda index, window, logits: windows.append(list(window))}
+    model.generate_text(tokenizer, prompt, max_new_tokens=1, **watch)
+    assert windows == [tokenizer.encode(prompt[:-1] if is_healed else prompt)]
