@@ -9,14 +9,23 @@ from typing import TYPE_CHECKING
 _was_collecting = gc.isenabled()
 gc.disable()
 try:
-    from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+    from transformers import (
+        AutoConfig,
+        AutoModel,
+        AutoModelForCausalLM,
+        AutoModelForSequenceClassification,
+    )
 
     from atom_hf.formats.foreign import load_any_layout
     from atom_hf.loading import load
     from atom_hf.modeling.configuration_atom import AtomConfig
     from atom_hf.modeling.errors import AtomError
     from atom_hf.modeling.generation import generate_text, stream_text
-    from atom_hf.modeling.modeling_atom import AtomForCausalLM, AtomModel
+    from atom_hf.modeling.modeling_atom import (
+        AtomForCausalLM,
+        AtomForSequenceClassification,
+        AtomModel,
+    )
     from atom_hf.modeling.prompts import story_prompt
     from atom_hf.stories.writing import Story, write_story
 finally:
@@ -49,6 +58,7 @@ __all__ = [
     "AtomConfig",
     "AtomError",
     "AtomForCausalLM",
+    "AtomForSequenceClassification",
     "AtomModel",
     "Story",
     "convert",
@@ -66,4 +76,7 @@ __all__ = [
 AutoConfig.register(AtomConfig.model_type, AtomConfig, exist_ok=True)
 AutoModel.register(AtomConfig, AtomModel, exist_ok=True)
 AutoModelForCausalLM.register(AtomConfig, AtomForCausalLM, exist_ok=True)
+AutoModelForSequenceClassification.register(
+    AtomConfig, AtomForSequenceClassification, exist_ok=True
+)
 AtomForCausalLM.loader = load_any_layout

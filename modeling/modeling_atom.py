@@ -3,11 +3,22 @@
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from transformers import LlamaForCausalLM, LlamaModel
+from torch import Tensor, nn
+from transformers import (
+    LlamaForCausalLM,
+    LlamaForSequenceClassification,
+    LlamaModel,
+    LlamaPreTrainedModel,
+)
 
+# From a folder, older versions of transformers copy only the files that this one imports itself.
 from .configuration_atom import AtomConfig
+from .decoding import Row  # noqa: F401
+from .errors import AtomError  # noqa: F401
 from .generation import generate_text, stream_text
+from .logits_processors import Processor  # noqa: F401
 from .prompts import story_prompt
+from .sampling import listed
 from .strict_loading import load_strictly
 
 
@@ -16,7 +27,6 @@ class AtomModel(LlamaModel):
 
     config: AtomConfig
     config_class = AtomConfig
-    _keys_to_ignore_on_load_unexpected: ClassVar = [r"^lm_head\.weight$"]
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, **options: Any) -> Any:
@@ -42,5 +52,35 @@ class AtomForCausalLM(LlamaForCausalLM):
         return cls.loader(super().from_pretrained, pretrained_model_name_or_path, **options)
 
 
+class AtomForSequenceClassification(LlamaForSequenceClassification):
+    """Llama's classifier, which scores a text's last token, with no need for a `pad_token_id`."""
+
+    config: AtomConfig
+    config_class = AtomConfig
+
+    def __init__(self, config: AtomConfig) -> None:
+        # Llama's own constructor goes through `AutoModel`, which asks to trust this code again.
+        LlamaPreTrainedModel.__init__(self, config)
+        self.num_labels = config.num_labels
+        self.model = AtomModel(config)
+        self.score = nn.Linear(config.hidden_size, config.num_labels, bias=False)
+        self.post_init()
+        if config.pad_token_id is None:  # only now, or the embedding would freeze that row
+            config.pad_token_id = listed(config.eos_token_id)[0]
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        labels: Tensor | None = None,
+        **inputs: Any,
+    ) -> Any:
+        # Llama finds the last token by the pad id, and a caller may have padded with another.
+        if input_ids is not None and attention_mask is not None:
+            input_ids = input_ids.masked_fill(attention_mask == 0, self.config.pad_token_id)
+        return super().forward(input_ids, attention_mask, labels=labels, **inputs)
+
+
 AtomModel.register_for_auto_class("AutoModel")
 AtomForCausalLM.register_for_auto_class("AutoModelForCausalLM")
+AtomForSequenceClassification.register_for_auto_class("AutoModelForSequenceClassification")

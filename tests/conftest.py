@@ -1,12 +1,14 @@
 import os
 import shutil
+import socket
 from pathlib import Path
 
 # One thread everywhere: workers share the cores, and bit-identity needs equal thread counts.
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or TRL reports each trainer to the hub
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_api
 from hypothesis import HealthCheck, settings
 
 import atom_hf
@@ -29,6 +31,7 @@ log_to_console()  # so that `capsys` also sees what the library logs
 def pytest_addoption(parser):
     parser.addoption("--real-data", type=Path, help="a folder of TinyStories samples")
     parser.addoption("--transformers-4", type=Path, help="a folder with transformers 4.57 in it")
+    parser.addoption("--transformers-5", type=Path, help="a folder with transformers 5.0 in it")
 
 
 @pytest.fixture(scope="session")
@@ -104,7 +107,17 @@ def hub(tmp_path):
 
 @pytest.fixture
 def online(hub, monkeypatch):
-    """Points this process's hub client at the stand-in."""
+    """Points this process's hub client at the stand-in. Any other host fails the test unasked."""
+    strays, resolve = [], socket.getaddrinfo
+
+    def resolve_loopback(host, *rest, **options):
+        if host not in ("127.0.0.1", "localhost"):
+            strays.append(host)
+            raise socket.gaierror(f"{host} is not the stand-in")
+        return resolve(host, *rest, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolve_loopback)
+    monkeypatch.setattr(hf_api.api, "endpoint", hub.address)  # behind the module-level functions
     monkeypatch.setattr(constants, "ENDPOINT", hub.address)
     files = constants.HUGGINGFACE_CO_URL_TEMPLATE
     files = hub.address + files[files.index("/{repo_id}") :]
@@ -112,4 +125,5 @@ def online(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hub.home / "cache"))
     monkeypatch.setenv("HF_TOKEN", TOKEN)
-    return hub
+    yield hub
+    assert not strays

@@ -1,72 +1,59 @@
-"""Finds a model's folder or repository, and tells its layout from its config."""
+"""Reads a model folder's config and tensor listing, and tells its layout from them."""
 
 import re
-from itertools import chain
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
-from huggingface_hub.errors import HfHubHTTPError
-from huggingface_hub.utils import HFValidationError, validate_repo_id
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from transformers import GenerationConfig
 
-from atom_hf.files import current_folder
+from atom_hf.formats.sources import BUNDLED, BUNDLED_FOLDER, locate
 from atom_hf.modeling.configuration_atom import PUBLISHED_KEYS
 from atom_hf.modeling.errors import AtomError
-from atom_hf.modeling.strict_loading import find_file, read_json, weight_files
+from atom_hf.modeling.strict_loading import read_json, weight_files
 
-BUNDLED = "atom-mini"
-BUNDLED_FOLDER = Path(__file__).parents[1] / BUNDLED
+__all__ = ["BUNDLED", "BUNDLED_FOLDER", "locate"]
 
-
-def locate(source: str | Path, role: str = "", **options: Any) -> str:
-    """A local path or a well-formed repo id. With the hub out of reach, a repo's cached copy."""
-    if (path := Path(source).expanduser()).exists():
-        return str(current_folder(path))
-    if source == BUNDLED:
-        return str(BUNDLED_FOLDER)
-    try:
-        validate_repo_id(str(source))
-    except HFValidationError:
-        raise AtomError(f"{role}{source} does not exist, and is not a hub repo id.") from None
-    if "/" in str(source) and path.parent.is_dir():  # "runs/bsae" is a mistyped folder
-        raise AtomError(f"{role}{source} does not exist in the folder {path.parent}.")
-    if options.get("local_files_only") or constants.HF_HUB_OFFLINE:
-        return str(source)
-    # Asked once here, because the client would retry for half a minute on each file.
-    try:
-        get_hf_file_metadata(hf_hub_url(str(source), "config.json"), token=options.get("token"))
-    except HfHubHTTPError:
-        pass  # the hub answered
-    except Exception as error:  # the transport's errors have no base that the client exports
-        return _cached_copy(str(source), role, error, options)
-    return str(source)
+LLAMA_TENSOR = re.compile(r"(model\.)?layers\.\d+\.self_attn\.q_proj\.")
 
 
-def _cached_copy(repo: str, role: str, error: Exception, options: dict[str, Any]) -> str:
-    folder = Path(options.get("subfolder") or "")
-    for name in ("config.json", "adapter_config.json", "tokenizer.json"):
-        place = (folder / name).as_posix(), options.get("cache_dir"), options.get("revision")
-        if isinstance(file := try_to_load_from_cache(repo, *place), str):
-            return str(Path(file).parents[len(folder.parts)])
-    raise AtomError(
-        f"{role}{repo} is not a local path and has not been downloaded, and the hub is out of "
-        f"reach ({error}). Check the name and the connection."
-    ) from error
+@dataclass(frozen=True)
+class ModelFolder:
+    """What a local folder says about its model, read once."""
+
+    path: Path
+    config: dict[str, Any]
+    weights: list[Path]
+    shapes: dict[str, list[int]]  # by tensor name
+
+    @classmethod
+    def open(cls, path: str | Path) -> "ModelFolder":
+        config, weights = read_config(path), weight_files(path)
+        shapes = {name: shape for file in weights for name, shape in read_shapes(file).items()}
+        return cls(Path(path), config, weights, shapes)
+
+    @property
+    def is_stock(self) -> bool:
+        """Whether both the config and the tensors have Llama's names."""
+        return is_standard(self.config) and any(map(LLAMA_TENSOR.match, self.shapes))
 
 
-def read_config(source: str | Path, **options: Any) -> dict[str, Any]:
-    if not (file := find_file(source, "config.json", **options)):
-        if Path(source).exists():
-            raise AtomError(f"{source} has no config.json, so it is not a model.")
-        raise AtomError(
-            f"{source} is not a local path, and the hub gave no config.json for it. Check the "
-            "name and, for a private or gated model, run `hf auth login`."
-        )
+def read_config(folder: str | Path) -> dict[str, Any]:
+    if not (file := Path(folder, "config.json")).is_file():
+        raise AtomError(f"{folder} has no config.json, so it is not a model.")
     if not isinstance(config := read_json(file), dict):
-        raise AtomError(f"{source}: config.json does not hold an object.")
+        raise AtomError(f"{folder}: config.json does not hold an object.")
     return config
+
+
+def read_shapes(file: Path) -> dict[str, list[int]]:
+    try:
+        with safe_open(file, "pt") as tensors:
+            return {name: tensors.get_slice(name).get_shape() for name in tensors.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        message = f"{file} is truncated or damaged ({error}). Copy or fetch it again."
+        raise AtomError(message) from error
 
 
 def is_published(config: dict[str, Any]) -> bool:
@@ -81,16 +68,11 @@ def is_standard(config: dict[str, Any]) -> bool:
     return known and "hidden_size" in config
 
 
-def is_stock(source: str | Path, config: dict[str, Any], **options: Any) -> bool:
-    """Whether the tensors have Llama's names too."""
-    if not is_standard(config):
-        return False
-    listings = [safe_open(file, "pt").keys() for file in weight_files(source, **options)]
-    names = chain.from_iterable(listings)
-    return any(re.match(r"(model\.)?layers\.\d+\.self_attn\.q_proj\.", name) for name in names)
+def is_stock(folder: str | Path, config: dict[str, Any]) -> bool:
+    return is_standard(config) and ModelFolder.open(folder).is_stock
 
 
-def story_generation_config(end_id: Any) -> GenerationConfig:
+def story_generation_config(end_id: int) -> GenerationConfig:
     """The sampling settings of the Atom card."""
     settings = {"do_sample": True, "temperature": 0.7, "top_k": 50, "max_new_tokens": 400}
     return GenerationConfig(**settings, eos_token_id=end_id, pad_token_id=end_id)

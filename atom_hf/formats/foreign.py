@@ -3,78 +3,90 @@
 import copy
 import logging
 from collections.abc import Callable
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from transformers import CONFIG_MAPPING, GenerationConfig
+from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedTokenizerFast
 
-from atom_hf.formats.configs import is_published, is_stock, read_config, story_generation_config
-from atom_hf.formats.roles import CHOICES, QKV, Checkpoint, Reading
-from atom_hf.formats.scoring import settle
-from atom_hf.formats.spellings import CONFIG_KEYS, NEUTRAL
-from atom_hf.formats.tokenizer_files import load_tokenizer
+from atom_hf.formats.aliases import CONFIG_KEYS, NEUTRAL
+from atom_hf.formats.configs import ModelFolder, is_published, story_generation_config
+from atom_hf.formats.roles import CHOICES, QKV, Checkpoint, WeightLayout
+from atom_hf.formats.scoring import detect_layout
+from atom_hf.formats.sources import HUB_OPTIONS, locate, set_name
+from atom_hf.formats.tokenizer_files import read_tokenizer
 from atom_hf.modeling.configuration_atom import AtomConfig
 from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.prompts import check_vocabulary
-from atom_hf.modeling.strict_loading import HUB_OPTIONS, find_file, load_strictly, weight_files
+from atom_hf.modeling.strict_loading import load_strictly
 
 logger = logging.getLogger(__name__)
 
 ASSUMED = {"rms_norm_eps": 1e-6, "rope_theta": 10000.0}  # as in Atom
+MAY_BE_ZERO = ("tie_word_embeddings", "eos_token_id")
 READING_OPTIONS = (*CHOICES, *ASSUMED)
 
 
 def load_any_layout(from_pretrained: Callable[..., Any], source: Any, **options: Any) -> Any:
     """The loader behind `AtomForCausalLM.from_pretrained`."""
-    if source is None or options.get("config") is not None:
-        return load_strictly(from_pretrained, source, **options)
-    stored = read_config(source, **options)
-    if is_stock(source, stored, **options):
+    if source is None:
+        return load_strictly(from_pretrained, None, **options)
+    hub = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
+    folder = locate(source, **hub)
+    if options.get("config") is None:
+        loaded = load_folder(from_pretrained, ModelFolder.open(folder), **options)
+    else:
+        loaded = load_strictly(from_pretrained, folder, **options)
+    model = loaded[0] if options.get("output_loading_info") else loaded
+    set_name(source, model, model.config)
+    return loaded
+
+
+def load_folder(from_pretrained: Callable[..., Any], folder: ModelFolder, **options: Any) -> Any:
+    """Loads it through a stock `from_pretrained`, translating it first if it is not a Llama's."""
+    source, stored = str(folder.path), folder.config
+    if folder.is_stock:
         return load_strictly(from_pretrained, source, **options)
     kind = stored.get("model_type")
     if kind in CONFIG_MAPPING and kind not in ("atom", "llama") and "auto_map" not in stored:
         raise AtomError(f"{source} is a {kind} model. Only Atom and Llama-style models are read.")
-    given = {name: options.pop(name) for name in READING_OPTIONS if name in options}
-    answers = {name: given.pop(name) for name in CHOICES if name in given}
-    for name, answer in answers.items():
-        if answer not in CHOICES[name]:
-            raise AtomError(f"{name} must be {' or '.join(CHOICES[name])}, not {answer!r}.")
-    hub = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
-    tensors = {k: v for file in weight_files(source, **hub) for k, v in load_file(file).items()}
-    checkpoint = Checkpoint(str(source), tensors)
+    overrides = {name: options.pop(name) for name in ASSUMED if name in options}
+    chosen = {name: options.pop(name) for name in CHOICES if name in options}
+    for name, choice in chosen.items():
+        if choice not in CHOICES[name]:
+            raise AtomError(f"{name} must be {' or '.join(CHOICES[name])}, not {choice!r}.")
+    tensors = {name: tensor for file in folder.weights for name, tensor in load_file(file).items()}
+    checkpoint = Checkpoint(source, tensors)
     # The Atom card gives its code, so there is nothing to find out or to assume.
     documented = (
         is_published(stored) and checkpoint.names.get((0, QKV)) == "blocks.0.attn.qkv.weight"
     )
     known = {"tie_word_embeddings": True} | ASSUMED if documented else {}
-    config = _translate_config(checkpoint, known | _settings(source, stored) | given)
+    config = _translate_config(checkpoint, known | _settings(source, stored) | overrides)
     checkpoint.check(config)
 
-    def build(reading: Reading, **more: Any) -> Any:
-        weights = checkpoint.as_llama(config, reading)
+    def build(layout: WeightLayout, **more: Any) -> Any:
+        weights = checkpoint.as_llama(config, layout)
         own = {"config": copy.deepcopy(config), "state_dict": weights}
-        return load_strictly(from_pretrained, None, **more, **own)
+        return load_strictly(from_pretrained, None, **more | own)
 
-    reading = Reading(**answers)
+    layout = WeightLayout(**chosen)
     if documented:
         generation = story_generation_config(config.eos_token_id)
     else:
-        tokenizer = load_tokenizer(source, **hub)
-        generation = _generation_config(source, tokenizer, stored.get("eos_token_id"), hub)
+        tokenizer = read_tokenizer(folder.path, stored)
+        generation = _generation_config(folder, tokenizer)
         config.eos_token_id, config.bos_token_id = generation.eos_token_id, tokenizer.bos_token_id
         check_vocabulary(config, tokenizer)
-        if questions := [name for name in checkpoint.open_questions(config) if name not in answers]:
-            exact = {"dtype": torch.float32}
-            reading = settle(
-                str(source), questions, answers, lambda r: build(r, **exact), tokenizer
-            )
-    config.name_or_path = str(source)
-    return build(reading, **{"generation_config": generation} | options)
+        if unknown := [name for name in checkpoint.ambiguities(config) if name not in chosen]:
+            in_fp32 = partial(build, dtype=torch.float32)
+            layout = detect_layout(source, unknown, chosen, in_fp32, tokenizer)
+    config.name_or_path = source
+    return build(layout, **{"generation_config": generation} | options)
 
 
-def _settings(source: str | Path, stored: dict[str, Any]) -> dict[str, Any]:
+def _settings(source: str, stored: dict[str, Any]) -> dict[str, Any]:
     """What the config says, under our names."""
     rope = stored.get("rope_parameters") or stored.get("rope_scaling") or {}
     plain = isinstance(rope, dict) and rope.get("factor", 1) == 1
@@ -93,7 +105,7 @@ def _settings(source: str | Path, stored: dict[str, Any]) -> dict[str, Any]:
                 fits = all(isinstance(token, int) for token in value)
             else:
                 kinds = int | float if name in ASSUMED else int
-                fits = isinstance(value, kinds) and (value > 0 or name[:3] in ("tie", "eos"))
+                fits = isinstance(value, kinds) and (value > 0 or name in MAY_BE_ZERO)
             if not fits:
                 raise AtomError(f"{source}: config.json's {found[0]} cannot be {value!r}.")
     settings.pop("hidden_act", None)
@@ -110,18 +122,18 @@ def _translate_config(checkpoint: Checkpoint, settings: dict[str, Any]) -> AtomC
         if name not in settings:
             raise AtomError(f"{source}: the tensors cannot tell {name}. Add it to config.json.")
     heads, head = settings["num_attention_heads"], checkpoint.names.get((None, "lm_head"))
-    width = settings.setdefault("head_dim", queries // heads)
+    head_dim = settings.setdefault("head_dim", queries // heads)
     fused = (0, QKV) in checkpoint.names
     keys = (
         (len(checkpoint.get(0, QKV)) - queries) // 2 if fused else len(checkpoint.get(0, "k_proj"))
     )
-    key_heads = settings.setdefault("num_key_value_heads", max(1, keys // max(1, width)))
-    if not width or width % 2 or heads % key_heads:
+    num_kv_heads = settings.setdefault("num_key_value_heads", max(1, keys // max(1, head_dim)))
+    if not head_dim or head_dim % 2 or heads % num_kv_heads:
         raise AtomError(f"{source}: config.json's {heads} heads do not fit the attention's width.")
     same = head is None or torch.equal(checkpoint.tensors[head], embedding)
     if settings.setdefault("tie_word_embeddings", same) and not same:
         raise AtomError(f"{source}: {head} differs from the embedding, but the model ties them.")
-    if "rope_theta" not in settings and (base := checkpoint.rope_base(width)):
+    if "rope_theta" not in settings and (base := checkpoint.rope_base(head_dim)):
         settings["rope_theta"] = base
         logger.warning(f"{source}: read rope_theta={base:g} from its stored RoPE table.")
     if assumed := [f"{name}={value:g}" for name, value in ASSUMED.items() if name not in settings]:
@@ -138,15 +150,15 @@ def _translate_config(checkpoint: Checkpoint, settings: dict[str, Any]) -> AtomC
     return AtomConfig(**settings | floats | tied)
 
 
-def _generation_config(source: str | Path, tokenizer: Any, end: Any, hub: dict[str, Any]) -> Any:
-    stored = find_file(source, "generation_config.json", **hub)
-    generation = GenerationConfig.from_pretrained(stored.parent) if stored else GenerationConfig()
+def _generation_config(folder: ModelFolder, tokenizer: PreTrainedTokenizerFast) -> GenerationConfig:
+    has_one = (folder.path / "generation_config.json").exists()
+    generation = GenerationConfig.from_pretrained(folder.path) if has_one else GenerationConfig()
     # A list is deliberate. A single id may be a library's default, so the tokenizer's stands.
-    listed = [ids for ids in (generation.eos_token_id, end) if isinstance(ids, list)]
-    ends = list(dict.fromkeys([tokenizer.eos_token_id, *(i for ids in listed for i in ids)]))
+    ends = [tokenizer.eos_token_id]
+    for ids in (generation.eos_token_id, folder.config.get("eos_token_id")):
+        if isinstance(ids, list):
+            ends += [token for token in ids if token not in ends]
     generation.eos_token_id = ends if len(ends) > 1 else ends[0]
-    generation.bos_token_id, generation.pad_token_id = (
-        tokenizer.bos_token_id,
-        tokenizer.pad_token_id,
-    )
+    generation.bos_token_id = tokenizer.bos_token_id
+    generation.pad_token_id = tokenizer.pad_token_id
     return generation

@@ -3,13 +3,13 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from atom_hf.formats import spellings
-from atom_hf.formats.spellings import ATTENTION, MLP, NORMS, OUTER, lookup
+from atom_hf.formats import aliases
+from atom_hf.formats.aliases import ATTENTION, MLP, NORMS, OUTER, lookup
+from atom_hf.modeling.configuration_atom import AtomConfig
 from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.strict_loading import refuse_misfits
 
@@ -18,8 +18,8 @@ Place = tuple[int | None, str]  # the layer, and the role
 
 
 @dataclass(frozen=True)
-class Reading:
-    """What the files cannot say."""
+class WeightLayout:
+    """How the weights are ordered, where their names and shapes cannot say."""
 
     rope: str = "half"
     gate: str = "first"
@@ -43,7 +43,7 @@ class Checkpoint:
         numbered = defaultdict(list)
         for name in sorted(tensors):
             place = _place(name)
-            if spellings.BUFFER.search(name) and (tensors[name].ndim > 1 or "bias" not in name):
+            if aliases.BUFFER.search(name) and (tensors[name].ndim > 1 or "bias" not in name):
                 self.buffers[name] = tensors[name]
             elif place and place[1] == "numbered":
                 numbered[place[0]].append(name)
@@ -87,7 +87,7 @@ class Checkpoint:
                 return name.replace(f".{other}.", f".{layer}.", 1)
         return role if layer is None else f"{role} of layer {layer}"
 
-    def rope_base(self, head_width: int) -> float | None:
+    def rope_base(self, head_dim: int) -> float | None:
         """From the slowest frequency of a stored RoPE table, if there is one."""
         for name, table in self.buffers.items():
             kind = name.rpartition(".")[2]
@@ -98,21 +98,21 @@ class Checkpoint:
                 turns = first.angle().double() if table.is_complex() else first.double().asin()
             else:
                 continue
-            if (slowest := float(turns.abs().min())) > 0 and head_width > 2:
+            if (slowest := float(turns.abs().min())) > 0 and head_dim > 2:
                 digits = 3 if table.itemsize > 2 else 2
-                return float(f"{math.pow(slowest, -head_width / (head_width - 2)):.{digits}g}")
+                return float(f"{math.pow(slowest, -head_dim / (head_dim - 2)):.{digits}g}")
         return None
 
-    def open_questions(self, config: Any) -> list[str]:
+    def ambiguities(self, config: AtomConfig) -> list[str]:
         fused = (0, QKV) in self.names and config.num_key_value_heads == config.num_attention_heads
         asked = {"rope": True, "gate": not self.gate_is_named}
         asked["qkv"] = fused and config.num_attention_heads > 1
         return [name for name, is_open in asked.items() if is_open]
 
-    def check(self, config: Any) -> None:
+    def check(self, config: AtomConfig) -> None:
         """Refuses, by its own name, any tensor that the config has no exact place for."""
         missing, misshapen, used = [], [], set()
-        for (layer, role), shape in self._layout(config).items():
+        for (layer, role), shape in self._shapes(config).items():
             if (name := self.names.get((layer, role))) is None:
                 missing.append(self._expected_name(layer, role))
             elif self.tensors[name].shape != shape:
@@ -122,20 +122,20 @@ class Checkpoint:
         try:
             refuse_misfits(self.source, set(missing), extra, misshapen)
         except AtomError as error:
-            limits = " Biases, LayerNorm and learned positions are no part of a Llama." * bool(
-                extra
-            )
-            raise AtomError(f"{error}{limits}") from None
+            if not extra:
+                raise
+            limits = "Biases, LayerNorm and learned positions are no part of a Llama."
+            raise AtomError(f"{error} {limits}") from None
 
-    def _layout(self, config: Any) -> dict[Place, tuple[int, ...]]:
+    def _shapes(self, config: AtomConfig) -> dict[Place, tuple[int, ...]]:
         width, mlp, rows = config.hidden_size, config.intermediate_size, _rows(config)
         table = (config.vocab_size, width)
-        layout: dict[Place, tuple[int, ...]] = {
+        outer: dict[Place, tuple[int, ...]] = {
             (None, "embed_tokens"): table,
             (None, "norm"): (width,),
         }
         if (None, "lm_head") in self.names or not config.tie_word_embeddings:
-            layout[None, "lm_head"] = table
+            outer[None, "lm_head"] = table
         stored = {role for _, role in self.names}
         block: dict[str, tuple[int, ...]] = dict.fromkeys(NORMS, (width,))
         block |= {"o_proj": (width, rows["q_proj"]), "down_proj": (width, mlp)}
@@ -143,23 +143,20 @@ class Checkpoint:
             for role in [fused] if fused in stored else fused.split("+"):
                 block[role] = (sum(rows[part] for part in role.split("+")), width)
         layers = range(config.num_hidden_layers)
-        return layout | {(layer, role): shape for layer in layers for role, shape in block.items()}
+        return outer | {(layer, role): shape for layer in layers for role, shape in block.items()}
 
-    def as_llama(self, config: Any, reading: Reading) -> dict[str, Tensor]:
+    def as_llama(self, config: AtomConfig, layout: WeightLayout) -> dict[str, Tensor]:
         weights, rows = {}, _rows(config)
-        for layer, stacked in self._layout(config):
+        for layer, stacked in self._shapes(config):
             tensor, roles = self.get(layer, stacked), stacked.split("+")
-            if stacked == QKV and reading.qkv == "by-head":
+            if stacked == QKV and layout.qkv == "by-head":
                 tensor = tensor.unflatten(0, (-1, 3, config.head_dim)).transpose(0, 1).flatten(0, 2)
             parts = tensor.split([rows[role] for role in roles]) if len(roles) > 1 else [tensor]
             for role, part in zip(roles, parts, strict=True):
-                if role in ("q_proj", "k_proj") and reading.rope == "interleaved":
-                    part = (
-                        part.unflatten(0, (-1, config.head_dim // 2, 2))
-                        .transpose(1, 2)
-                        .flatten(0, 2)
-                    )
-                if reading.gate == "second":
+                if role in ("q_proj", "k_proj") and layout.rope == "interleaved":
+                    pairs = part.unflatten(0, (-1, config.head_dim // 2, 2))
+                    part = pairs.transpose(1, 2).flatten(0, 2)
+                if layout.gate == "second":
                     role = {"gate_proj": "up_proj", "up_proj": "gate_proj"}.get(role, role)
                 weights[_llama_name(layer, role)] = part.clone(
                     memory_format=torch.contiguous_format
@@ -170,20 +167,20 @@ class Checkpoint:
 
 
 def _place(name: str) -> Place | None:
-    if not spellings.WEIGHT.search(name):
+    if not aliases.WEIGHT.search(name):
         return None
-    module = spellings.WEIGHT.sub("", spellings.PREFIXES.sub("", name, count=1))
-    if not (inside := spellings.LAYER.fullmatch(module)):
+    module = aliases.WEIGHT.sub("", aliases.PREFIXES.sub("", name, count=1))
+    if not (inside := aliases.LAYER.fullmatch(module)):
         role = lookup(OUTER, module.rpartition(".")[2])
         return (None, role) if role else None
     *parents, last = inside[2].split(".")
-    in_mlp = set(parents) & set(spellings.MLP_MODULES.split())
+    in_mlp = set(parents) & set(aliases.MLP_MODULES.split())
     tables = [MLP] if in_mlp else [ATTENTION] if parents else [NORMS, ATTENTION, MLP]
     role = next(filter(None, (lookup(table, last) for table in tables)), None)
     return (int(inside[1]), role) if role else None
 
 
-def _rows(config: Any) -> dict[str, int]:
+def _rows(config: AtomConfig) -> dict[str, int]:
     keys, mlp = config.num_key_value_heads * config.head_dim, config.intermediate_size
     queries = config.num_attention_heads * config.head_dim
     return {"q_proj": queries, "k_proj": keys, "v_proj": keys, "gate_proj": mlp, "up_proj": mlp}

@@ -1,15 +1,15 @@
-"""Settles what a checkpoint's files cannot say, by which reading predicts plain English best."""
+"""Detects a checkpoint's weight layout, as the one under which it predicts English best."""
 
 import logging
 import math
 from collections.abc import Callable
 from itertools import product
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
-from atom_hf.formats.roles import CHOICES, Reading
+from atom_hf.formats.roles import CHOICES, WeightLayout
 from atom_hf.modeling.errors import AtomError
 
 logger = logging.getLogger(__name__)
@@ -23,27 +23,27 @@ PASSAGE = (
     "mother and her dog went up the hill, and they were safe. The next day, the sun came out and "
     "the water went down. They were happy to go back to their small house near the river."
 )
-MARGIN = 0.1  # nats a token by which the best reading must beat every other
+MARGIN = 0.1  # nats a token by which the best layout must beat every other
 CONFIDENCE = 3.0  # and standard errors
 FLUENT = 0.65  # the most loss, as a share of blind guessing's, that a trained model has
 
 
 @torch.no_grad()
-def settle(
+def detect_layout(
     source: str,
-    questions: list[str],
+    unknown: list[str],
     given: dict[str, str],
-    build: Callable[[Reading], Any],
-    tokenizer: Any,
-) -> Reading:
-    losses: dict[Reading, Tensor] = {}
-    for answers in product(*(CHOICES[name] for name in questions)):
-        reading = Reading(**given | dict(zip(questions, answers, strict=True)))
-        model = build(reading)
+    build: Callable[[WeightLayout], PreTrainedModel],
+    tokenizer: PreTrainedTokenizerFast,
+) -> WeightLayout:
+    losses: dict[WeightLayout, Tensor] = {}
+    for choices in product(*(CHOICES[name] for name in unknown)):
+        layout = WeightLayout(**given | dict(zip(unknown, choices, strict=True)))
+        model = build(layout)
         ids = torch.tensor(tokenizer.encode(PASSAGE)[: model.config.max_position_embeddings])
         logits = model(input_ids=ids[None]).logits[0, :-1]
-        losses[reading] = torch.nn.functional.cross_entropy(logits, ids[1:], reduction="none")
-    best, *others = sorted(losses, key=lambda reading: losses[reading].nan_to_num(1e9).mean())
+        losses[layout] = torch.nn.functional.cross_entropy(logits, ids[1:], reduction="none")
+    best, *others = sorted(losses, key=lambda layout: losses[layout].nan_to_num(1e9).mean())
     loss, blind = losses[best].mean(), math.log(len(tokenizer))
 
     def options(names: list[str]) -> str:
@@ -54,18 +54,18 @@ def settle(
             f"{source} predicts English under no reading of its tensors (best loss {loss:.2f}; "
             f"guessing gives {blind:.2f}). Its weights are scrambled, untrained or of another "
             "architecture, or its tokenizer is not theirs. For a sound model of other text, pass "
-            f"{options(questions)} to `atom-hf convert`."
+            f"{options(unknown)} to `atom-hf convert`."
         )
     for other in others:
         gaps = losses[other] - losses[best]
         if gaps.mean() < max(MARGIN, CONFIDENCE * float(gaps.std()) / len(gaps) ** 0.5):
-            unsettled = [name for name in questions if getattr(other, name) != getattr(best, name)]
+            unsettled = [name for name in unknown if getattr(other, name) != getattr(best, name)]
             raise AtomError(
                 f"{source} reads about as well in two ways (loss {loss:.2f} and "
                 f"{losses[other].mean():.2f}). Look at its model code, and pass "
                 f"{options(unsettled)} to `atom-hf convert`."
             )
-    decided = ", ".join(f"{name}={getattr(best, name)}" for name in questions)
+    decided = ", ".join(f"{name}={getattr(best, name)}" for name in unknown)
     logger.warning(
         f"{source}: decided {decided} (loss {loss:.2f}; next best {losses[others[0]].mean():.2f})."
     )

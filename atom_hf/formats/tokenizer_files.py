@@ -1,15 +1,17 @@
-"""Reads a tokenizer, giving roles to special tokens whose files name none."""
+"""Reads a tokenizer, and completes it so that the stock tools can use what it saves."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from atom_hf.formats.configs import is_published, is_standard, locate
+from atom_hf.formats.configs import is_published, is_standard, read_config
+from atom_hf.formats.sources import TOKENIZER_FILES, locate
 from atom_hf.modeling.errors import AtomError
-from atom_hf.modeling.prompts import STORY, chat_template
-from atom_hf.modeling.strict_loading import HUB_OPTIONS, find_file, read_json
+from atom_hf.modeling.prompts import REPLY, STORY, chat_template
+from atom_hf.modeling.strict_loading import read_json
 
 # How a bare tokenizer.json, which gives its special tokens no roles, usually spells each.
 SPELLINGS = {
@@ -18,36 +20,57 @@ SPELLINGS = {
     "pad_token": ("<pad>", "[PAD]"),
     "unk_token": ("<unk>", "[UNK]"),
 }
+ASSISTANT_TURN = "{% if message.role == 'assistant' %}"
+UNMARKED_REPLY = "{{ message.content + eos_token }}"  # as our templates of format 1 have it
 
 
-def load_tokenizer(source: str | Path, **options: Any) -> Any:
+class PortableTokenizer(PreTrainedTokenizerFast):
+    """Saves files that versions 4 and 5 of transformers read alike."""
+
+    def save_pretrained(self, save_directory: str | Path, *rest: Any, **options: Any) -> Any:
+        files = super().save_pretrained(save_directory, *rest, **options)
+        settings = read_json(file := Path(files[0]))
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"  # both take tokenizer.json as it is
+        # Version 4 would add token_type_ids, reset the prefix space, and fail on this list's name.
+        settings["model_input_names"] = ["input_ids", "attention_mask"]
+        pre_tokenizer = self.backend_tokenizer.pre_tokenizer
+        settings["add_prefix_space"] = getattr(pre_tokenizer, "add_prefix_space", False)
+        if isinstance(settings.get("extra_special_tokens"), list):
+            settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+        file.write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+        return files
+
+
+def load_tokenizer(source: str | Path, **options: Any) -> PreTrainedTokenizerFast:
     """The tokenizer of a model folder or repo, or a `tokenizer.json` file on its own."""
-    source = locate(source, **options)
-    if Path(source).is_file():
-        return _bare_tokenizer(Path(source))
-    if not (file := find_file(source, "tokenizer.json", **options)):
-        raise AtomError(f"{source} has no tokenizer.json.")
-    config_file = find_file(source, "config.json", **options)
-    config = read_json(config_file) if config_file else {}
+    path = Path(locate(source, files=TOKENIZER_FILES, **options))
+    if path.is_file():
+        return _bare_tokenizer(path)
+    return read_tokenizer(path, read_config(path) if (path / "config.json").exists() else {})
+
+
+def read_tokenizer(folder: Path, config: dict[str, Any]) -> PreTrainedTokenizerFast:
+    if not (file := folder / "tokenizer.json").exists():
+        raise AtomError(f"{folder} has no tokenizer.json.")
     if is_published(config):
         tokenizer = _bare_tokenizer(file, config.get("eos_token_id"))
         tokenizer.chat_template = chat_template(STORY)
         return tokenizer
-    if not find_file(source, "tokenizer_config.json", **options):
+    if not (folder / "tokenizer_config.json").exists():
         return _bare_tokenizer(file, config.get("eos_token_id"))
-    hub = {key: options[key] for key in HUB_OPTIONS if key in options}
     # The Auto class would stumble on a config that names someone's own code.
     kind = PreTrainedTokenizerFast if config and not is_standard(config) else AutoTokenizer
     try:
-        tokenizer = kind.from_pretrained(source, trust_remote_code=False, **hub)
+        tokenizer = kind.from_pretrained(str(folder), trust_remote_code=False)
     except ValueError as error:
         names = "tokenizer.json or tokenizer_config.json"
-        raise AtomError(f"{source}: {names} cannot be read: {error}") from error
-    tokenizer.init_kwargs.pop("auto_map", None)
-    return tokenizer if tokenizer.eos_token else _bare_tokenizer(file, config.get("eos_token_id"))
+        raise AtomError(f"{folder}: {names} cannot be read: {error}") from error
+    if not tokenizer.eos_token:
+        return _bare_tokenizer(file, config.get("eos_token_id"))
+    return make_portable(tokenizer)
 
 
-def wrap_tokenizer(backend: Tokenizer, end_id: object = None) -> Any:
+def wrap_tokenizer(backend: Tokenizer, end_id: object = None) -> PreTrainedTokenizerFast:
     """A transformers tokenizer, with each special token in the role that its spelling suggests."""
     added = {token.content for token in backend.get_added_tokens_decoder().values()}
     roles = {
@@ -60,10 +83,27 @@ def wrap_tokenizer(backend: Tokenizer, end_id: object = None) -> Any:
         raise AtomError(f"The tokenizer has no end token. It needs one of {known}.")
     backend.no_padding()
     backend.no_truncation()
-    return PreTrainedTokenizerFast(tokenizer_object=backend, **roles)
+    return make_portable(PreTrainedTokenizerFast(tokenizer_object=backend, **roles))
 
 
-def _bare_tokenizer(file: Path, end_id: object = None) -> Any:
+def make_portable(tokenizer: PreTrainedTokenizerFast) -> PreTrainedTokenizerFast:
+    """Changes it in place, but none of its ids: it can pad a batch, and saves for any version."""
+    for name in ("auto_map", *tokenizer.vocab_files_names):
+        tokenizer.init_kwargs.pop(name, None)
+    # A model's own tokenizer class only builds the backend, which tokenizer.json then holds whole.
+    tokenizer.__class__ = PortableTokenizer
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    # Batched generation needs this, and older pipelines do not see to it.
+    tokenizer.padding_side = tokenizer.init_kwargs.setdefault("padding_side", "left")
+    if isinstance(template := tokenizer.chat_template, str):
+        tokenizer.chat_template = template.replace(
+            ASSISTANT_TURN + UNMARKED_REPLY, ASSISTANT_TURN + REPLY
+        )
+    return tokenizer
+
+
+def _bare_tokenizer(file: Path, end_id: object = None) -> PreTrainedTokenizerFast:
     try:
         backend = Tokenizer.from_file(str(file))
     except Exception as error:  # the library raises no narrower type

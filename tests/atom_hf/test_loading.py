@@ -1,6 +1,8 @@
 import json
 import pickle
 import re
+import shutil
+from itertools import compress
 from types import SimpleNamespace
 
 import psutil
@@ -8,12 +10,18 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from transformers import AutoModel, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    LlamaConfig,
+    LlamaForCausalLM,
+)
 
 import atom_hf
 from atom_hf import AtomConfig, AtomError, AtomForCausalLM
 from atom_hf.training.models import shape_config
-from tests.support import PUBLISHED, python
+from tests.support import PUBLISHED, python, record_of
 
 REFERENCE = PUBLISHED.with_name("published-logits.safetensors")
 
@@ -150,3 +158,48 @@ def test_a_model_too_large_for_memory_is_refused_at_once(refusal, tmp_path, monk
     assert "GB of memory" in refusal("pretrain", "--shape", tmp_path / "huge.json", *flags)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=10**7))
     assert "Loading 4,458,752 parameters needs" in refusal("generate")
+
+
+@pytest.mark.parametrize(
+    ("name", "counts", "recorded", "rendered"),
+    [
+        ("finished", {}, "raw", None),
+        ("interrupted/checkpoint-2", {}, "raw", None),
+        ("finished", {"completion": 1}, "prompt", "AB<|endoftext|>"),
+        ("adapter", {"completion": 1}, "story", "### Instruction:\nA\n### Story:\nB<|endoftext|>"),
+        (
+            "interrupted-chat/checkpoint-2",
+            {"story": 1},
+            "chat",
+            "### Instruction:\nA\n### Response:\nB<|endoftext|>",
+        ),
+    ],
+)
+def test_a_run_of_format_1_gets_the_prompt_format_that_it_trained(
+    tmp_path, name, counts, recorded, rendered
+):
+    run = name.partition("/")[0]
+    shutil.copytree(PUBLISHED.with_name("format-1") / run, tmp_path / run)
+    record = record_of(tmp_path / run)
+    record["data"][0]["counts"] |= counts
+    record["data"].append({"role": "validation", "counts": {"chat": 1}})
+    (tmp_path / run / "run.json").write_text(json.dumps(record))
+
+    atom_hf.load(tmp_path / name)[1].save_pretrained(tmp_path / "saved")
+
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "saved")
+    assert tokenizer.init_kwargs["prompt_format"] == recorded
+    if rendered is None:
+        assert tokenizer.chat_template is None
+        return
+    turns = [{"role": "user", "content": "A"}, {"role": "assistant", "content": "B"}]
+    encoded = tokenizer.apply_chat_template(turns, return_assistant_tokens_mask=True)
+    assert tokenizer.decode(encoded["input_ids"]) == rendered
+    reply = list(compress(encoded["input_ids"], encoded["assistant_masks"]))
+    assert tokenizer.decode(reply) == "B<|endoftext|>"
+
+
+def test_a_tokenizer_can_pad_and_the_embedding_has_no_frozen_row(mini, standard):
+    assert mini[1].init_kwargs["prompt_format"] == "story"
+    assert AutoTokenizer.from_pretrained(standard).pad_token == "<|endoftext|>"
+    assert atom_hf.load(standard)[0].get_input_embeddings().padding_idx is None

@@ -1,6 +1,10 @@
 import json
 import shutil
 
+import pytest
+from transformers import LlamaConfig, LlamaForCausalLM
+
+import atom_hf
 from tests.support import pairs, python, write_jsonl
 
 WITHOUT_THE_PACKAGE = """
@@ -13,7 +17,7 @@ for source in sys.argv[2:]:
     tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=True)
     model = AutoModelForCausalLM.from_pretrained(source, trust_remote_code=True)
     assert type(model).__module__.startswith("transformers_modules")
-    assert tokenizer.chat_template and model.generation_config.do_sample and model.config.use_cache
+    assert tokenizer.pad_token and model.generation_config.do_sample and model.config.use_cache
     texts.append(model.generate_text(tokenizer, "The dog", temperature=0, max_new_tokens=20))
     writer = pipeline("text-generation", source, trust_remote_code=True)
     texts.append(writer("The dog", do_sample=False, max_new_tokens=20)[0]["generated_text"])
@@ -39,3 +43,93 @@ def test_saved_folders_work_alone_by_path_and_by_repo_id(cli, published, tmp_pat
     assert json.loads(done.stdout) == [final, final, early, early, final, final]
     code = {file.name for file in moved.glob("*.py")}
     assert {file.name for file in (tmp_path / "again").glob("*.py")} == code
+
+
+ANY_VERSION = """
+import json, sys
+sys.modules["atom_hf"] = None
+import torch, transformers as hf
+
+folder, scaled, prompts = sys.argv[1], sys.argv[2], sys.argv[3:]
+trust = {"trust_remote_code": True}
+tokenizer = hf.AutoTokenizer.from_pretrained(folder, **trust)
+model = hf.AutoModelForCausalLM.from_pretrained(folder, **trust)
+writer = hf.pipeline("text-generation", folder, **trust)
+batch = writer(prompts, batch_size=2, do_sample=False, max_new_tokens=20)
+inputs = tokenizer(prompts[1], return_tensors="pt")
+logits = [hf.AutoModelForCausalLM.from_pretrained(name, **trust)(**inputs).logits[0, -1].tolist()
+          for name in (folder, scaled)]
+hf.AutoModel.from_pretrained(folder, **trust)
+
+classifier = hf.AutoModelForSequenceClassification.from_pretrained(folder, num_labels=3, **trust)
+assert torch.equal(classifier.model.norm.weight, model.model.norm.weight)
+alone = torch.cat([classifier(**tokenizer(text, return_tensors="pt")).logits for text in prompts])
+for tokenizer.padding_side, tokenizer.pad_token in (("left", tokenizer.pad_token), ("right", "!")):
+    padded = tokenizer(prompts, padding=True, return_tensors="pt")
+    output = classifier(**padded, labels=torch.tensor([0, 2]))
+    assert torch.allclose(output.logits, alone, atol=1e-4) and output.loss > 0
+print(json.dumps({
+    "version": hf.__version__,
+    "generate_text": model.generate_text(tokenizer, prompts, temperature=0, max_new_tokens=20),
+    "pipeline": [texts[0]["generated_text"] for texts in batch],
+    "special": tokenizer.all_special_tokens,
+    "logits": logits,
+}))
+"""
+
+
+@pytest.mark.parametrize(
+    ("option", "version"), [("--transformers-4", "4.57."), ("--transformers-5", "5.0."), ("", "5.")]
+)
+def test_a_saved_atom_works_in_the_stock_tools_of_each_version(
+    request, standard, tmp_path, option, version
+):
+    if option and not request.config.getoption(option):
+        pytest.skip(f"needs {option} FOLDER")
+    model, tokenizer = atom_hf.load(standard)
+    model.config.rope_parameters["rope_theta"] = 500.0
+    model.generation_config.no_repeat_ngram_size = 3
+    tokenizer.add_special_tokens({"extra_special_tokens": ["~"]})
+    model.save_pretrained(standard)
+    tokenizer.save_pretrained(standard)
+    model.config.rope_parameters |= {"rope_type": "linear", "factor": 2.0}
+    model.save_pretrained(scaled := tmp_path / "scaled")
+    prompts = ["Tom", "One day, a little bird fell out of her nest and"]
+
+    env = {"PYTHONPATH": str(request.config.getoption(option))} if option else {}
+    seen = json.loads(python("-c", ANY_VERSION, standard, scaled, *prompts, env=env).stdout)
+
+    assert seen["version"].startswith(version)
+    assert seen["special"] == ["<|endoftext|>", "!", "~"]
+    for folder, logits in zip((scaled, standard), reversed(seen["logits"]), strict=True):
+        config = LlamaConfig.from_json_file(folder / "config.json")
+        llama = LlamaForCausalLM.from_pretrained(folder, config=config)
+        expected = llama(**tokenizer(prompts[1], return_tensors="pt")).logits[0, -1]
+        assert logits == pytest.approx(expected.tolist(), abs=1e-4)
+    greedy = {"do_sample": False, "max_new_tokens": 20}
+    written = [llama.generate(**tokenizer(text, return_tensors="pt"), **greedy) for text in prompts]
+    texts = [tokenizer.decode(ids[0], skip_special_tokens=True) for ids in written]
+    assert seen["generate_text"] == seen["pipeline"] == texts
+
+
+TRL = """
+import json, sys
+sys.modules["atom_hf"] = None
+from datasets import Dataset
+from trl import SFTConfig, SFTTrainer
+
+turns = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, "ABCD")]
+settings = SFTConfig(sys.argv[2], assistant_only_loss=True, trust_remote_code=True, max_steps=2,
+                     use_cpu=True, bf16=False, save_strategy="no", report_to=[])
+trainer = SFTTrainer(sys.argv[1], settings, train_dataset=Dataset.from_list([{"messages": turns}]))
+labels = next(iter(trainer.get_train_dataloader()))["labels"]
+loss = trainer.train().training_loss
+print(json.dumps([trainer.processing_class.decode(labels[labels >= 0]), loss]))
+"""
+
+
+def test_trl_trains_on_the_replies_alone(standard, tmp_path):
+    printed = python("-c", TRL, standard, tmp_path / "trl").stdout
+    trained, loss = json.loads(printed.splitlines()[-1])
+    assert trained == "B<|endoftext|>D<|endoftext|>"
+    assert 0 < loss < 30

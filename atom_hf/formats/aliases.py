@@ -1,4 +1,4 @@
-"""How hand-written Llama-style checkpoints name things. To read another, add its spelling here."""
+"""How hand-written Llama-style checkpoints name things. To read another, add its aliases here."""
 
 import re
 
@@ -61,5 +61,5 @@ WEIGHT = re.compile(r"\.(weight|w|scale|g|gamma)$")
 BUFFER = re.compile(r"(^|[._])(cos|sin|freqs|inv_freq|mask|tril)(_cached?|_cis)?$|attn\.bias$")
 
 
-def lookup(table: dict[str, str], spelling: str) -> str | None:
-    return next((role for role, names in table.items() if spelling.lower() in names.split()), None)
+def lookup(table: dict[str, str], alias: str) -> str | None:
+    return next((role for role, names in table.items() if alias.lower() in names.split()), None)
