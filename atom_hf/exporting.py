@@ -20,7 +20,6 @@ from atom_hf.hub.card import describe_copy
 from atom_hf.loading import load
 from atom_hf.model_source import ModelSource, stored_model
 from atom_hf.modeling.errors import AtomError
-from atom_hf.prompt_formats import prompt_format
 
 logger = logging.getLogger(__name__)
 
@@ -70,8 +69,6 @@ def convert(
         reference = _Reference(place, **layout)
         if trust_remote_code:
             _compare_with_its_code(reference)
-        if prompt_format(reference.tokenizer) == "raw":
-            reference.tokenizer.chat_template = None  # format 1 gave every model a template
         reference.model.to(getattr(torch, dtype_name)).save_pretrained(staging)
         reference.tokenizer.save_pretrained(staging)
         _finish_folder(reference, staging, PRECISIONS[dtype_name])

@@ -100,8 +100,8 @@ def _go_template(frame: ChatFrame, bos: str) -> str:
     lines = [
         "{{- range $index, $_ := .Messages }}",
         "{{- $last := eq (len (slice $.Messages $index)) 1 }}",
-        '{{- if ne $index 0 }}{{ else if eq .Role "system" }}' + opening["system"],
-        "{{- else }}" + opening["user"] + "{{ end }}",
+        '{{- if and (eq $index 0) (eq .Role "system") }}' + opening["system"],
+        "{{- else if eq $index 0 }}" + opening["user"] + "{{ end }}",
         '{{- if and $last (eq .Role "assistant") }}',
         _go_text(frame.prefixes["assistant"]) + "{{- .Content }}{{ break }}{{ end }}",
         '{{- if eq .Role "system" }}' + turn("system"),

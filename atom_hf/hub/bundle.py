@@ -19,6 +19,8 @@ from atom_hf.loading import MODEL_FILES, load
 from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.generation import generate_text
 from atom_hf.modeling.strict_loading import read_json, weight_files
+from atom_hf.prompt_formats import KEY
+from atom_hf.run_record import RECORD
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +47,11 @@ def gather(
             shutil.copyfile(file, staging / file.name)
         if has_weights or not any(staging.glob("*.gguf")):
             model, tokenizer = _open_weights(source, staging, base_model, offline)
+            if KEY not in tokenizer.init_kwargs and (source / RECORD).exists():
+                # Format 1 has its prompt format only in the run's record, which is not sent.
+                tokenizer = load(source, local_files_only=offline)[1]
+                (staging / "chat_template.jinja").unlink(missing_ok=True)
+                tokenizer.save_pretrained(staging)
         else:
             model, tokenizer = _open_gguf_files(staging)
         generate_text(model, tokenizer, "Once upon a time", max_new_tokens=4, temperature=0)

@@ -7,7 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from huggingface_hub import CommitOperationAdd, HfApi, ModelInfo, get_token
+from huggingface_hub import (
+    CommitOperation,
+    CommitOperationAdd,
+    CommitOperationDelete,
+    HfApi,
+    ModelInfo,
+    get_token,
+)
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 from huggingface_hub.utils import HFValidationError, validate_repo_id
 
@@ -16,6 +23,7 @@ from atom_hf.formats.gguf_file import is_export_of
 from atom_hf.hub.bundle import ADAPTER, WEIGHTS_INDEX, Bundle, gather, read_card
 from atom_hf.hub.card import CARD, CURVE, unedited_text
 from atom_hf.hub.card_edits import stub_metadata, with_defaults
+from atom_hf.loading import MODEL_FILES
 from atom_hf.model_source import ModelSource, stored_model
 from atom_hf.modeling.errors import AtomError
 
@@ -132,7 +140,9 @@ def _send(api: HfApi, repo: ModelInfo, bundle: Bundle) -> UploadResult:
             card = _card_to_send(bundle, read_card(download(CARD)), bool(staying & KIND_MARKERS))
     if card is None and CURVE in remote:  # it belongs to the card that stays
         files.pop(CURVE, None)
-    operations = [CommitOperationAdd(name, file) for name, file in files.items()]
+    operations: list[CommitOperation] = [CommitOperationAdd(*item) for item in files.items()]
+    if bundle.model is not None:  # an earlier model's chat template, say, would load with this one
+        operations += map(CommitOperationDelete, sorted(staying.intersection(MODEL_FILES)))
     if card is not None:
         operations.append(CommitOperationAdd(CARD, card.encode()))
     api.create_commit(repo.id, operations, commit_message="Upload with atom-hf")

@@ -294,3 +294,21 @@ def test_the_recipes_cards_have_valid_metadata(recipe):
     metadata = ModelCard.load(ROOT / "hub_cards" / f"{recipe}.md").data
     source = (ROOT / "training" / "recipes" / f"{recipe}.yaml").read_text()
     assert all(name in source for name in [*metadata.datasets, metadata.base_model or ""])
+
+
+def test_an_earlier_models_chat_template_does_not_stay_in_the_repo(online, standard):
+    class Deleting(online.RequestHandlerClass):
+        def commit(self, repo, body):
+            lines = body.splitlines()
+            for line in [line for line in lines if json.loads(line)["key"] == "deletedFile"]:
+                (online.repos[repo] / json.loads(line)["value"]["path"]).unlink()
+                lines.remove(line)
+            super().commit(repo, b"\n".join(lines))
+
+    online.RequestHandlerClass = Deleting
+    upload(standard, REPO)
+    (online.repos[REPO] / "notes.txt").write_text("Mine")
+    (standard / "chat_template.jinja").unlink()
+    upload(standard, REPO)
+    assert atom_hf.load(online.repos[REPO])[1].chat_template is None
+    assert (online.repos[REPO] / "notes.txt").exists()

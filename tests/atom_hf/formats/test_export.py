@@ -13,7 +13,7 @@ from tokenizers import normalizers, processors
 from transformers import AutoTokenizer, pipeline
 
 import atom_hf
-from atom_hf import AtomConfig, AtomError, AtomForCausalLM, prompt_formats
+from atom_hf import AtomConfig, AtomError, AtomForCausalLM
 from atom_hf.exporting import convert, export
 from atom_hf.formats import gguf_file
 from atom_hf.hub.upload import upload
@@ -181,17 +181,20 @@ def test_trl_trains_the_llama_export_on_replies_only(tmp_path, source):
     assert trainer.train().training_loss > 0
 
 
-def test_a_base_model_is_exported_as_raw_text_whatever_template_it_carries(tmp_path):
-    model, tokenizer = atom_hf.load(PUBLISHED)
-    prompt_formats.record_prompt_format(tokenizer, "raw", tokenizer.chat_template)
+def test_a_base_model_is_published_without_the_story_template_that_it_never_saw(tmp_path):
+    run = ROOT / "tests/fixtures/format-1/finished"
+    assert "### Story" in (run / "chat_template.jinja").read_text()
+    assert "chat_template.jinja" not in upload(run, "a/b", dry_run=True).files
     copies = [
-        convert((model, tokenizer), tmp_path / "copy"),
-        export((model, tokenizer), tmp_path / "llama", format="llama"),
-        export((model, tokenizer), tmp_path / "gguf"),
+        convert(run, tmp_path / "copy"),
+        export(run, tmp_path / "llama", format="llama"),
+        export(run, tmp_path / "gguf"),
     ]
     for copy in copies:
         files = [file for file in copy.files if file.suffix != ".py"]
         assert not any(b"### Story" in file.read_bytes() for file in files)
+        assert "continues the text" in (copy.path / "README.md").read_text()
+        (copy.path / "README.md").unlink()
         assert "continues the text" in upload(copy.path, "a/b", dry_run=True).card
     llama = AutoTokenizer.from_pretrained(tmp_path / "llama")
     assert llama.init_kwargs["prompt_format"] == "raw"
