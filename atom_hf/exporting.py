@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -11,11 +11,12 @@ from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokeni
 
 from atom_hf.files import new_file, new_folder
 from atom_hf.formats.adapters import merge_adapter
-from atom_hf.formats.configs import is_stock, locate, read_config
+from atom_hf.formats.configs import ModelFolder, read_config
 from atom_hf.formats.gguf_file import read_gguf, write_gguf
 from atom_hf.formats.llama import write_llama
 from atom_hf.formats.modelfile import modelfile
 from atom_hf.formats.scoring import PASSAGE
+from atom_hf.formats.sources import locate
 from atom_hf.hub.card import describe_copy
 from atom_hf.loading import load
 from atom_hf.model_source import ModelSource, stored_model
@@ -64,8 +65,6 @@ def convert(
     }
     layout = {name: value for name, value in given.items() if value is not None}
     with stored_model(source) as place, new_folder(output) as staging:
-        if layout and is_stock(locate(place), read_config(locate(place))):
-            raise AtomError(f"{place} is in the standard layout: leave out --{min(layout)}.")
         reference = _Reference(place, **layout)
         if trust_remote_code:
             _compare_with_its_code(reference)
@@ -107,9 +106,11 @@ def _check_choice(name: str, value: str, *choices: str) -> None:
 class _Reference:
     """The source model with any adapter merged, and the logits that it had before that."""
 
-    def __init__(self, source: str, **layout: Any) -> None:
-        model, self.tokenizer = load(source, **layout)
-        self.source = source
+    def __init__(self, source: str, **layout: str | float) -> None:
+        self.source, self.folder = source, locate(source)
+        if layout and ModelFolder.open(self.folder).is_stock:
+            raise AtomError(f"{source} is in the standard layout: leave out --{min(layout)}.")
+        model, self.tokenizer = load(self.folder, **layout)
         self.ids = self._ids(self.tokenizer)[: model.config.max_position_embeddings]
         self.logits = self._logits(model)
         self.model = merge_adapter(model)
@@ -145,12 +146,12 @@ class _Reference:
 
 
 def _compare_with_its_code(reference: _Reference) -> None:
-    source = locate(reference.source)
-    if "AutoModelForCausalLM" not in read_config(source).get("auto_map", {}):
+    source, folder = reference.source, reference.folder
+    if "AutoModelForCausalLM" not in read_config(folder).get("auto_map", {}):
         raise AtomError(f"{source} has no model code of its own. Leave out --trust_remote_code.")
     try:
         theirs = AutoModelForCausalLM.from_pretrained(
-            source, trust_remote_code=True, use_safetensors=True, dtype=torch.float32
+            folder, trust_remote_code=True, use_safetensors=True, dtype=torch.float32
         )
         distance = reference.distance(theirs)
     except Exception as error:  # someone else's code may raise anything

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import gradio as gr
+from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.generation import stream_text
@@ -54,8 +55,10 @@ def _settings(temperature: float, top_k: int, top_p: float, seed: str) -> dict[s
     return {"temperature": temperature, "top_k": int(top_k), "top_p": top_p, "seed": chosen}
 
 
-def build(model: Any, tokenizer: Any) -> Any:
-    def tell(words: str, features: list[str], sentence: str, *sliders: Any) -> Iterator[Any]:
+def build(model: PreTrainedModel, tokenizer: PreTrainedTokenizerFast) -> gr.Blocks:
+    def tell(
+        words: str, features: list[str], sentence: str, *sliders: Any
+    ) -> Iterator[tuple[str, str]]:
         with _shown_errors():
             request = Request.parse(words, features, None, sentence)
             story = write_story(model, tokenizer, **vars(request), **_settings(*sliders))
@@ -107,7 +110,10 @@ def build(model: Any, tokenizer: Any) -> Any:
     return page.queue(default_concurrency_limit=USERS_AT_ONCE)
 
 
-def serve(model: Any, tokenizer: Any, host: str, port: int | None) -> None:
+def serve(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, host: str, port: int | None
+) -> None:
     fonts = gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["monospace"])
-    address = {"server_name": host, "server_port": port, "share": False}
-    build(model, tokenizer).launch(**address, theme=fonts, css=STYLE, footer_links=[])
+    build(model, tokenizer).launch(
+        server_name=host, server_port=port, share=False, theme=fonts, css=STYLE, footer_links=[]
+    )

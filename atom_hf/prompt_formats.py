@@ -4,19 +4,14 @@ from typing import Literal, get_args
 
 from transformers import PreTrainedTokenizerFast
 
-from atom_hf.modeling.prompts import RESPONSE, STORY, leading_ids
+from atom_hf.modeling.prompts import REPLY, RESPONSE, STORY, leading_ids
 from atom_hf.modeling.prompts import chat_template as headed_template
 
 # "raw" continues text. "prompt" answers a bare prompt, with at most a separator after it.
 PromptFormat = Literal["raw", "prompt", "chat", "story"]
 KEY = "prompt_format"  # in tokenizer_config.json, which adapters and checkpoints have too
 SEPARATOR = "\t"  # one token in any vocabulary and, unlike a line break, seldom inside a cell
-# A reply in our templates. Its marks tell transformers which tokens are the assistant's.
 UNMARKED_REPLY = "{% if message.role == 'assistant' %}{{ message.content + eos_token }}"
-REPLY = (
-    "{% if message.role == 'assistant' %}"
-    "{% generation %}{{ message.content + eos_token }}{% endgeneration %}"
-)
 
 
 def prompt_format(tokenizer: PreTrainedTokenizerFast) -> PromptFormat:
@@ -40,7 +35,12 @@ def chat_template_of(tokenizer: PreTrainedTokenizerFast) -> str:
     """The template that prompts the model as it was trained. Every export uses this one."""
     if prompt_format(tokenizer) == "raw" or not tokenizer.chat_template:
         return bare_template(tokenizer)
-    return str(tokenizer.get_chat_template()).replace(UNMARKED_REPLY, REPLY)  # from format 1
+    return with_reply_marks(tokenizer.get_chat_template())
+
+
+def with_reply_marks(template: str) -> str:
+    """Our templates of format 1 did not mark the assistant's tokens."""
+    return template.replace(UNMARKED_REPLY, REPLY)
 
 
 def own_template(tokenizer: PreTrainedTokenizerFast) -> str | None:

@@ -6,12 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib.metadata import entry_points
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from transformers import (
+    Cache,
     PreTrainedModel,
     RepetitionPenaltyLogitsProcessor,
     TopKLogitsWarper,
@@ -32,9 +32,11 @@ class Row:
     active: bool = True
 
 
-def choose_decoder(
-    model: PreTrainedModel, quantize: str | None
-) -> Callable[..., Iterator[list[int]]]:
+# Takes the rows, the settings and the vocabulary's size, and yields as `decode` does.
+Decoder = Callable[[list[Row], Sampling, int], Iterator[list[int]]]
+
+
+def choose_decoder(model: PreTrainedModel, quantize: str | None) -> Decoder:
     """The CPU engine of the atom-hf package, if it is installed and can run this model."""
     engine = _engine() if model.device.type == "cpu" else None
     compiled = engine(model, quantize) if engine else None
@@ -42,7 +44,7 @@ def choose_decoder(
 
 
 @cache
-def _engine() -> Callable[..., Any] | None:
+def _engine() -> Callable[[PreTrainedModel, str | None], Decoder | None] | None:
     for entry in entry_points(group="atom_hf.decoder.v1"):
         with suppress(ModuleNotFoundError):
             return entry.load()
@@ -60,7 +62,7 @@ def decode(
     ids = _left_padded(rows, model.device)
     lengths = torch.tensor([len(row.window) for row in rows], device=model.device)
     mask = torch.arange(width, 0, -1, device=model.device) <= lengths[:, None]
-    past: dict[str, Any] = {}
+    past: dict[str, Cache] = {}
     while True:
         with torch.inference_mode():
             positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, -ids.shape[1] :]

@@ -12,7 +12,10 @@ INSTRUCTION = "### Instruction:\n"
 STORY = "\n### Story:\n"
 RESPONSE = "\n### Response:\n"
 # The marks tell `return_assistant_tokens_mask`, and so TRL, which tokens carry loss.
-REPLY = "{% generation %}{{ message.content + eos_token }}{% endgeneration %}"
+REPLY = (
+    "{% if message.role == 'assistant' %}"
+    "{% generation %}{{ message.content + eos_token }}{% endgeneration %}"
+)
 HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # a Python string can hold one; UTF-8 cannot
 
 
@@ -35,8 +38,7 @@ def story_prompt(
 def chat_template(heading: str) -> str:
     """The same frame as a chat template, which is the form that checkpoints store."""
     return (
-        "{% for message in messages %}"
-        f"{{% if message.role == 'assistant' %}}{REPLY}"
+        f"{{% for message in messages %}}{REPLY}"
         "{% elif message.role == 'system' %}{{ message.content + '\\n' }}"
         f"{{% else %}}{{{{ {INSTRUCTION!r} + message.content + {heading!r} }}}}"
         "{% endif %}{% endfor %}"

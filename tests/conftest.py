@@ -30,13 +30,22 @@ log_to_console()  # so that `capsys` also sees what the library logs
 
 def pytest_addoption(parser):
     parser.addoption("--real-data", type=Path, help="a folder of TinyStories samples")
-    parser.addoption("--transformers-4", type=Path, help="a folder with transformers 4.57 in it")
-    parser.addoption("--transformers-5", type=Path, help="a folder with transformers 5.0 in it")
+    parser.addoption("--old-transformers", type=Path, help="a folder with one for each version")
 
 
 @pytest.fixture(scope="session")
 def real_data(request):
     return request.config.getoption("--real-data") or pytest.skip("needs --real-data FOLDER")
+
+
+@pytest.fixture(params=["4.57.", "5.0.", "5.5.", "installed"])
+def any_transformers(request):
+    """How the version's number starts, and the environment of a process that imports it."""
+    if request.param == "installed":
+        return "5.", {}
+    if not (folder := request.config.getoption("--old-transformers")):
+        pytest.skip("needs --old-transformers FOLDER")
+    return request.param, {"PYTHONPATH": str(folder.resolve() / request.param.rstrip("."))}
 
 
 @pytest.fixture(scope="session", autouse=True)

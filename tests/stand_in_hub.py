@@ -103,6 +103,9 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(400, b'{"error": "Try later"}', {})
         for line in map(json.loads, body.splitlines()[1:]):
             file = line["value"]
+            if line["key"] == "deletedFile":
+                (hub.repos[repo] / file["path"]).unlink()
+                continue
             content = hub.large[file["oid"]] if "oid" in file else base64.b64decode(file["content"])
             (hub.repos[repo] / file["path"]).write_bytes(content)
         self.reply({"commitUrl": f"{hub.address}/{repo}/commit/{COMMIT}", "commitOid": COMMIT})

@@ -14,7 +14,8 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: make test
+      - uses: mamba-org/setup-micromamba@v2
+      - run: .ci/run
         env:
           # The CPU build of torch, which spares several gigabytes.
           PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu

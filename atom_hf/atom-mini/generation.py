@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 import torch
@@ -14,7 +14,13 @@ from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 from .decoding import Row, choose_decoder, warp
 from .errors import AtomError
-from .logits_processors import Processor, build_processors, build_warpers, fields_in_force
+from .logits_processors import (
+    Processor,
+    build_criterion,
+    build_processors,
+    build_warpers,
+    fields_in_force,
+)
 from .prompts import HALF_CHARACTER, check_vocabulary, has_stray_space, leading_ids, open_sequence
 from .sampling import Sampling, listed
 
@@ -23,14 +29,22 @@ LONGEST_TOKEN = 128  # characters; so a huge prompt is not tokenised only to be 
 SPACES = (" ", "\u0120", "\u2581")  # as plain, byte-level and SentencePiece vocabularies write one
 
 
+@overload
+def generate_text(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, prompt: str = "", **settings: Any
+) -> str: ...
+@overload
+def generate_text(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, prompt: list[str], **settings: Any
+) -> list[str]: ...
 def generate_text(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerFast,
-    prompt: str | Sequence[str] = "",
+    prompt: str | list[str] = "",
     *,
     return_full_text: bool = True,
     **settings: Any,
-) -> Any:
+) -> str | list[str]:
     """Returns the prompt and its continuation, or a list of them for a list of prompts.
 
     Settings: max_new_tokens, min_new_tokens, temperature (0 is greedy), top_k, top_p,
@@ -38,7 +52,7 @@ def generate_text(
     `quantize="int8"` lets the CPU engine round the weights. `steer(index, window, logits)` is
     called before each token of the prompt at that index, and may change the logits in place.
     """
-    prompts: list[Any] = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
+    prompts = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
     pieces = _start(model, tokenizer, prompts, **settings)
     texts = [[text] if return_full_text else [] for text in prompts]
     for index, piece in pieces:
@@ -96,12 +110,13 @@ class _Sequence:
     text: _Detokenizer
     processors: list[Processor]
     first_token_bias: np.ndarray | None
+    is_done: Callable[[list[int]], bool] | None
 
 
 def _start(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerFast,
-    prompts: list[Any],
+    prompts: list[str],
     seed: int | None = None,
     stop: str | Sequence[str] | None = None,
     quantize: str | None = None,
@@ -111,7 +126,7 @@ def _start(
     """Checks a request at once, and returns its (prompt index, piece) pairs lazily."""
     sampling = Sampling.resolve(model.generation_config, settings)
     stored = fields_in_force(model.generation_config)
-    stops = listed(stored.get("stop_strings") if stop is None else stop)
+    stops = listed(stop)
     _check_request(prompts, stops, seed, quantize)
     check_vocabulary(model.config, tokenizer)
     if seed is None:
@@ -121,6 +136,7 @@ def _start(
             stored.pop(f"{bound}_length", None)
     end_ids = end_tokens(model, tokenizer)
     warpers = build_warpers(stored) if sampling.temperature else []
+    is_done = build_criterion(stored, tokenizer) if stop is None else None
 
     def process(index: int, logits: np.ndarray) -> None:
         sequence, row = sequences[index], sequences[index].row
@@ -159,20 +175,20 @@ def _start(
         if steer or sampling.min_new_tokens or healed or processors or warpers:
             row.steer = partial(process, index)
         text = _Detokenizer(tokenizer, anchor if prompt else [], stops, healed)
-        sequences.append(_Sequence(row, ids, end - len(ids), text, processors, bias))
+        sequences.append(_Sequence(row, ids, end - len(ids), text, processors, bias, is_done))
     # Where `process` has warped the logits, the decoder has only to draw from them.
     longest = max((sequence.max_new_tokens for sequence in sequences), default=0)
     rest = replace(Sampling() if warpers else sampling, max_new_tokens=longest, min_new_tokens=0)
     return _decode(model, sequences, rest, end_ids, len(tokenizer), quantize)
 
 
-def _check_request(prompts: list[Any], stops: list[Any], seed: object, quantize: object) -> None:
+def _check_request(prompts: list[str], stops: list[str], seed: object, quantize: object) -> None:
     if wrong := [text for text in stops if not (isinstance(text, str) and text)]:
         raise AtomError(f"stop must be a non-empty string or a list of them, not {wrong[0]!r}.")
     if quantize not in (None, "int8"):
         raise AtomError(f'quantize must be "int8" or None, not {quantize!r}.')
-    if wrong := [type(text).__name__ for text in prompts if not isinstance(text, str)]:
-        raise AtomError(f"prompt must be a string, not {wrong[0]}.")
+    if kinds := [type(text).__name__ for text in prompts if not isinstance(text, str)]:
+        raise AtomError(f"prompt must be a string, not {kinds[0]}.")
     if any(HALF_CHARACTER.search(text) for text in prompts):
         raise AtomError("prompt holds half a character, or bytes that are not UTF-8.")
     if seed is not None and not isinstance(seed, Integral):
@@ -218,7 +234,8 @@ def _decode(
                 row.written += 1
                 if not ended:
                     yield index, text.add(token)
-                if ended or text.stopped or row.written == sequence.max_new_tokens:
+                stopped = text.stopped or (sequence.is_done and sequence.is_done(sequence.ids))
+                if ended or stopped or row.written == sequence.max_new_tokens:
                     row.active = False
                     yield index, text.held
                 elif len(row.window) > context:

@@ -3,8 +3,10 @@
 import re
 from collections.abc import Callable
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
+import torch
 import transformers as hf  # which imports each processor only when it is first named
 from torch import Tensor
 
@@ -66,17 +68,32 @@ def fields_in_force(config: hf.GenerationConfig) -> dict[str, Any]:
 def build_processors(
     stored: dict[str, Any], start: int, end: int, end_ids: list[int]
 ) -> list[Processor]:
-    processors = []
-    for name, build in PROCESSORS.items():
-        try:
-            if name in stored:
-                processors.append(build(stored[name], start, end, end_ids))
-        except (ValueError, TypeError) as error:
-            raise AtomError(
-                f"The model's generation config has a faulty {name}: {error}"
-            ) from error
-    return processors
+    names = [name for name in PROCESSORS if name in stored]
+    return [_named(name, PROCESSORS[name], stored[name], start, end, end_ids) for name in names]
 
 
 def build_warpers(stored: dict[str, Any]) -> list[Processor]:
-    return [getattr(hf, kind)(stored[name]) for name, kind in WARPERS.items() if name in stored]
+    names = [name for name in WARPERS if name in stored]
+    return [_named(name, getattr(hf, WARPERS[name]), stored[name]) for name in names]
+
+
+def build_criterion(
+    stored: dict[str, Any], tokenizer: hf.PreTrainedTokenizerFast
+) -> Callable[[list[int]], bool] | None:
+    """Whether the last token completes one of `stop_strings`. As in `generate`, it is kept."""
+    if not stored.get("stop_strings"):
+        return None
+    criterion = _named("stop_strings", hf.StopStringCriteria, tokenizer, stored["stop_strings"])
+    return lambda ids: bool(criterion(torch.tensor([ids]), torch.empty(1, 0)))
+
+
+def _named(name: str, build: Callable[..., Processor], *arguments: object) -> Processor:
+    """A processor whose faults name its field. Some show only once it has seen the logits."""
+
+    def checked(call: Callable[..., Any], *given: object) -> Any:
+        try:
+            return call(*given)
+        except (ValueError, TypeError, IndexError) as error:
+            raise AtomError(f"The generation config has a faulty {name}: {error}") from error
+
+    return partial(checked, checked(build, *arguments))

@@ -1,6 +1,7 @@
 """Atom: Llama's layers and tensor names, with strict loading and text generation."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from transformers import (
     LlamaModel,
     LlamaPreTrainedModel,
 )
+from transformers.utils import ModelOutput
 
 # From a folder, older versions of transformers copy only the files that this one imports itself.
 from .configuration_atom import AtomConfig
@@ -29,7 +31,9 @@ class AtomModel(LlamaModel):
     config_class = AtomConfig
 
     @classmethod
-    def from_pretrained(cls, pretrained_model_name_or_path: Any, **options: Any) -> Any:
+    def from_pretrained(
+        cls, pretrained_model_name_or_path: str | Path | None, **options: Any
+    ) -> Any:
         return load_strictly(super().from_pretrained, pretrained_model_name_or_path, **options)
 
 
@@ -47,7 +51,9 @@ class AtomForCausalLM(LlamaForCausalLM):
     story_prompt = staticmethod(story_prompt)
 
     @classmethod
-    def from_pretrained(cls, pretrained_model_name_or_path: Any, **options: Any) -> Any:
+    def from_pretrained(
+        cls, pretrained_model_name_or_path: str | Path | None, **options: Any
+    ) -> Any:
         """Loads safetensors weights. A tensor that does not fit is an error that names it."""
         return cls.loader(super().from_pretrained, pretrained_model_name_or_path, **options)
 
@@ -74,7 +80,7 @@ class AtomForSequenceClassification(LlamaForSequenceClassification):
         attention_mask: Tensor | None = None,
         labels: Tensor | None = None,
         **inputs: Any,
-    ) -> Any:
+    ) -> ModelOutput:
         # Llama finds the last token by the pad id, and a caller may have padded with another.
         if input_ids is not None and attention_mask is not None:
             input_ids = input_ids.masked_fill(attention_mask == 0, self.config.pad_token_id)

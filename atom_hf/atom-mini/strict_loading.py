@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +20,10 @@ def read_json(path: Path) -> Any:
 
 def weight_files(folder: str | Path, stem: str = "model") -> list[Path]:
     """The safetensors files of a local checkpoint."""
-    files, index = (
-        [Path(folder, f"{stem}.safetensors")],
-        Path(folder, f"{stem}.safetensors.index.json"),
-    )
+    files = [Path(folder, f"{stem}.safetensors")]
+    index = Path(folder, f"{stem}.safetensors.index.json")
     if not files[0].exists() and index.exists():
-        files = [
-            Path(folder, name) for name in sorted(set(read_json(index)["weight_map"].values()))
-        ]
+        files = sorted({Path(folder, name) for name in read_json(index)["weight_map"].values()})
     if missing := [file.name for file in files if not file.exists()]:
         raise AtomError(
             f"{folder} has no {missing[0]}. Only safetensors weights are read: a pickle "
@@ -37,7 +33,10 @@ def weight_files(folder: str | Path, stem: str = "model") -> list[Path]:
 
 
 def refuse_misfits(
-    source: str | Path, missing: Iterable[str], extra: Iterable[str], misshapen: Iterable[Any]
+    source: str | Path | None,
+    missing: Iterable[str],
+    extra: Iterable[str],
+    misshapen: Iterable[str | tuple[str, Sequence[int], Sequence[int]]],
 ) -> None:
     """Raises if any are given. A misshapen tensor is (name, stored shape, expected shape)."""
     faults = [f"missing tensor {name}" for name in sorted(missing)]
@@ -52,7 +51,9 @@ def refuse_misfits(
         raise AtomError(f"{source} does not fit its config.json: {'; '.join(faults[:8])}{more}.")
 
 
-def load_strictly(from_pretrained: Callable[..., Any], source: Any, **options: Any) -> Any:
+def load_strictly(
+    from_pretrained: Callable[..., Any], source: str | Path | None, **options: Any
+) -> Any:
     """Calls a stock `from_pretrained`, and refuses any result that is not exactly the files'."""
     strict = {"output_loading_info": True, "ignore_mismatched_sizes": True, "use_safetensors": True}
     # The stock report says that misfits were initialised at random, which is untrue here.

@@ -68,10 +68,6 @@ def is_standard(config: dict[str, Any]) -> bool:
     return known and "hidden_size" in config
 
 
-def is_stock(folder: str | Path, config: dict[str, Any]) -> bool:
-    return is_standard(config) and ModelFolder.open(folder).is_stock
-
-
 def story_generation_config(end_id: int) -> GenerationConfig:
     """The sampling settings of the Atom card."""
     settings = {"do_sample": True, "temperature": 0.7, "top_k": 50, "max_new_tokens": 400}

@@ -4,6 +4,7 @@ import copy
 import logging
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,7 +29,9 @@ MAY_BE_ZERO = ("tie_word_embeddings", "eos_token_id")
 READING_OPTIONS = (*CHOICES, *ASSUMED)
 
 
-def load_any_layout(from_pretrained: Callable[..., Any], source: Any, **options: Any) -> Any:
+def load_any_layout(
+    from_pretrained: Callable[..., Any], source: str | Path | None, **options: Any
+) -> Any:
     """The loader behind `AtomForCausalLM.from_pretrained`."""
     if source is None:
         return load_strictly(from_pretrained, None, **options)

@@ -19,6 +19,8 @@ def write_llama(model: LlamaForCausalLM, tokenizer: PreTrainedTokenizerFast, fol
     config, rope = read_json(folder / "config.json"), dict(model.config.rope_parameters)
     config.pop("auto_map", None)
     config |= {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
+    pad_token = tokenizer.pad_token or tokenizer.eos_token
+    config["pad_token_id"] = tokenizer.convert_tokens_to_ids(pad_token)  # to classify a batch
     # Version 4 looks for RoPE's settings here, and silently takes its defaults otherwise.
     config["rope_theta"] = rope["rope_theta"]
     if rope["rope_type"] != "default":
@@ -37,7 +39,7 @@ def write_llama(model: LlamaForCausalLM, tokenizer: PreTrainedTokenizerFast, fol
         "model_input_names": ["input_ids", "attention_mask"],
         "model_max_length": model.config.max_position_embeddings,
         "clean_up_tokenization_spaces": False,
-        "pad_token": tokenizer.pad_token or tokenizer.eos_token,
+        "pad_token": pad_token,
         "padding_side": "left",  # so that each prompt of a batch ends where generation starts
         KEY: prompt_format(tokenizer),
     }

@@ -13,6 +13,7 @@ from huggingface_hub.errors import (
 )
 from huggingface_hub.utils import validate_repo_id
 from tqdm import tqdm
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
 
 from atom_hf.files import current_folder
 from atom_hf.modeling.errors import AtomError
@@ -72,7 +73,9 @@ def locate(
         raise AtomError(f"{role}{source} {_explain(error)}") from error
 
 
-def set_name(source: str | Path, *parts: Any) -> None:
+def set_name(
+    source: str | Path, *parts: PreTrainedModel | PreTrainedConfig | PreTrainedTokenizerFast
+) -> None:
     """Names what came from a snapshot by its repo id, which cards and adapters then record."""
     if not is_local(source):
         for part in parts:

@@ -10,8 +10,9 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from atom_hf.formats.configs import is_published, is_standard, read_config
 from atom_hf.formats.sources import TOKENIZER_FILES, locate
 from atom_hf.modeling.errors import AtomError
-from atom_hf.modeling.prompts import REPLY, STORY, chat_template
+from atom_hf.modeling.prompts import STORY, chat_template
 from atom_hf.modeling.strict_loading import read_json
+from atom_hf.prompt_formats import with_reply_marks
 
 # How a bare tokenizer.json, which gives its special tokens no roles, usually spells each.
 SPELLINGS = {
@@ -20,14 +21,14 @@ SPELLINGS = {
     "pad_token": ("<pad>", "[PAD]"),
     "unk_token": ("<unk>", "[UNK]"),
 }
-ASSISTANT_TURN = "{% if message.role == 'assistant' %}"
-UNMARKED_REPLY = "{{ message.content + eos_token }}"  # as our templates of format 1 have it
 
 
 class PortableTokenizer(PreTrainedTokenizerFast):
     """Saves files that versions 4 and 5 of transformers read alike."""
 
-    def save_pretrained(self, save_directory: str | Path, *rest: Any, **options: Any) -> Any:
+    def save_pretrained(
+        self, save_directory: str | Path, *rest: Any, **options: Any
+    ) -> tuple[str, ...]:
         files = super().save_pretrained(save_directory, *rest, **options)
         settings = read_json(file := Path(files[0]))
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"  # both take tokenizer.json as it is
@@ -96,10 +97,8 @@ def make_portable(tokenizer: PreTrainedTokenizerFast) -> PreTrainedTokenizerFast
         tokenizer.pad_token = tokenizer.eos_token
     # Batched generation needs this, and older pipelines do not see to it.
     tokenizer.padding_side = tokenizer.init_kwargs.setdefault("padding_side", "left")
-    if isinstance(template := tokenizer.chat_template, str):
-        tokenizer.chat_template = template.replace(
-            ASSISTANT_TURN + UNMARKED_REPLY, ASSISTANT_TURN + REPLY
-        )
+    if isinstance(tokenizer.chat_template, str):
+        tokenizer.chat_template = with_reply_marks(tokenizer.chat_template)
     return tokenizer
 
 

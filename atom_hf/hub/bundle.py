@@ -7,17 +7,23 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from transformers import LlamaForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
+from transformers import (
+    GenerationConfig,
+    LlamaForCausalLM,
+    PreTrainedModel,
+    PreTrainedTokenizerFast,
+)
 from transformers.dynamic_module_utils import get_relative_import_files
 
 from atom_hf.formats.adapters import BASE_COPY, BASE_RECORD, find_base, merge_adapter
-from atom_hf.formats.configs import BUNDLED, BUNDLED_FOLDER, is_standard, read_config
+from atom_hf.formats.configs import is_standard, read_config
 from atom_hf.formats.gguf_file import is_export_of, read_gguf, read_gguf_tokenizer
+from atom_hf.formats.sources import BUNDLED, BUNDLED_FOLDER
 from atom_hf.hub.card import CARD, CURVE, Run, write_card
 from atom_hf.hub.card_edits import for_repo, stub_metadata, with_defaults
 from atom_hf.loading import MODEL_FILES, load
 from atom_hf.modeling.errors import AtomError
-from atom_hf.modeling.generation import generate_text
+from atom_hf.modeling.generation import end_tokens, generate_text
 from atom_hf.modeling.strict_loading import read_json, weight_files
 from atom_hf.prompt_formats import KEY
 from atom_hf.run_record import RECORD
@@ -54,7 +60,9 @@ def gather(
                 tokenizer.save_pretrained(staging)
         else:
             model, tokenizer = _open_gguf_files(staging)
-        generate_text(model, tokenizer, "Once upon a time", max_new_tokens=4, temperature=0)
+        # Its own config may ask for what only `generate` does, such as beam search.
+        model.generation_config = GenerationConfig(eos_token_id=end_tokens(model, tokenizer))
+        generate_text(model, tokenizer, "Once upon a time", max_new_tokens=4)
         short_card = write_card(model, tokenizer, Run(), None if has_weights else staging)
         card = read_card(source / CARD) if (source / CARD).is_file() else ""
         if (stub := stub_metadata(card)) is not None:

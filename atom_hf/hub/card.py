@@ -15,7 +15,7 @@ from jinja2 import Template
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 from atom_hf.files import current_folder, digest
-from atom_hf.formats.configs import BUNDLED
+from atom_hf.formats.sources import BUNDLED
 from atom_hf.modeling.errors import AtomError
 from atom_hf.prompt_formats import chat_template_of, prompt_format
 from atom_hf.run_record import read_recipe, read_record

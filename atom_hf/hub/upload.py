@@ -18,8 +18,8 @@ from huggingface_hub import (
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 from huggingface_hub.utils import HFValidationError, validate_repo_id
 
-from atom_hf.formats.configs import locate
 from atom_hf.formats.gguf_file import is_export_of
+from atom_hf.formats.sources import locate
 from atom_hf.hub.bundle import ADAPTER, WEIGHTS_INDEX, Bundle, gather, read_card
 from atom_hf.hub.card import CARD, CURVE, unedited_text
 from atom_hf.hub.card_edits import stub_metadata, with_defaults

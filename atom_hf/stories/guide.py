@@ -2,10 +2,11 @@
 
 import math
 import random
-import weakref
-from typing import Any
+from collections.abc import Iterable
+from weakref import WeakKeyDictionary
 
 import numpy as np
+from transformers import PreTrainedTokenizerFast
 
 from atom_hf.modeling.errors import AtomError
 from atom_hf.stories.annotation import FUNCTION_WORDS
@@ -23,13 +24,15 @@ LAST_RESORT = 100.0  # nats charged for a full stop in mid-sentence, so that any
 # A tiny model that is asked for a word of several tokens keeps starting it and misspelling it.
 STAMMER = 3.0  # nats taken off such a word's first token, unless that is a word like "to"
 
-_JOINERS: "weakref.WeakKeyDictionary[Any, np.ndarray]" = weakref.WeakKeyDictionary()
+_JOINERS: WeakKeyDictionary[PreTrainedTokenizerFast, np.ndarray] = WeakKeyDictionary()
 
 
 class Spellings:
     """The token ids of a request's phrases, which all its candidates share."""
 
-    def __init__(self, request: Request, tokenizer: Any, end_ids: list[int]) -> None:
+    def __init__(
+        self, request: Request, tokenizer: PreTrainedTokenizerFast, end_ids: list[int]
+    ) -> None:
         self.request, self.tokenizer, self.end_ids = request, tokenizer, end_ids
         self.patterns = request.patterns
         self.anchor = tokenizer.encode("a", add_special_tokens=False)
@@ -53,7 +56,7 @@ class Spellings:
     def decode(self, ids: list[int]) -> str:
         return str(self.tokenizer.backend_tokenizer.decode(ids))
 
-    def tokens_needed(self, phrases: Any) -> int:
+    def tokens_needed(self, phrases: Iterable[str]) -> int:
         return sum(len(self.ids[phrase]) + GAP for phrase in phrases) + TAIL
 
     @property
@@ -70,8 +73,8 @@ class Spellings:
 
 
 class Guide:
-    def __init__(self, spellings: Spellings, room: int, draws: random.Random) -> None:
-        self.spellings, self.room, self.draws = spellings, room, draws
+    def __init__(self, spellings: Spellings, room: int, rng: random.Random) -> None:
+        self.spellings, self.room, self.rng = spellings, room, rng
         self.missing = list(spellings.ids)
         self.placed: list[str] = []
         self.surprise = 0.0  # nats by which the guide overruled the model
@@ -131,7 +134,7 @@ class Guide:
                 continue
             unseen = UNSEEN_TOKEN * min(len(rest), 2)
             odds = math.exp(min(30, float(scores[first]) - unseen + START + SLOPE * written))
-            if self.draws.random() < odds / (1 + odds):
+            if self.rng.random() < odds / (1 + odds):
                 return phrase
         return None
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
+from transformers import PreTrainedModel, PreTrainedTokenizerFast
+
 from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.generation import end_tokens, generate_text
 from atom_hf.modeling.prompts import leading_ids
@@ -31,8 +33,8 @@ class Story:
 
 
 def write_story(
-    model: Any,
-    tokenizer: Any,
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerFast,
     words: str | Sequence[str] | None = None,
     features: str | Sequence[str] | None = None,
     summary: str | None = None,
@@ -63,14 +65,14 @@ def write_story(
     for index, text in enumerate(generate_text(model, tokenizer, prompts, seed=seed, **settings)):
         if ends_cleanly(text) and passes(text):
             return Story(text.strip(), seed, "resampled" if index else "none", index + 1)
-    draws = random.Random(seed)
+    rng = random.Random(seed)
     for attempt in range(GUIDED_ROUNDS):
-        guides = [Guide(spellings, room, random.Random(draws.random())) for _ in prompts]
+        guides = [Guide(spellings, room, random.Random(rng.random())) for _ in prompts]
         texts = generate_text(
             model,
             tokenizer,
             prompts,
-            seed=draws.getrandbits(62),
+            seed=rng.getrandbits(62),
             steer=lambda index, window, logits, guides=guides: guides[index](window, logits),
             **settings,
         )
@@ -85,7 +87,10 @@ def write_story(
 
 
 def story_settings(
-    model: Any, tokenizer: Any, request: Request, given: dict[str, Any]
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerFast,
+    request: Request,
+    given: dict[str, Any],
 ) -> dict[str, Any]:
     """Settings under which a story stays within the context and has no summary after it."""
     given = {name: value for name, value in given.items() if value is not None}

@@ -40,11 +40,8 @@ def test_a_run_is_uploaded_without_its_secrets_and_its_snippet_runs_alone(train,
     python(ROOT / "hub_cards" / "upload.py", run, REPO, env=hub.env)
     sent = hub.repos[REPO]
     assert REPO in hub.private
-    assert {file.name for file in sent.iterdir()} == {
-        *record_of(run)["files"],
-        "README.md",
-        "loss.png",
-    }
+    written = {*record_of(run)["files"], "README.md", "loss.png"}
+    assert {file.name for file in sent.iterdir()} == written - {"trained_on.npz"}  # its hashes
     for text in (b"hf_secret", b"private-name", bytes(tmp_path), bytes(ROOT)):
         assert not any(text in file.read_bytes() for file in sent.iterdir())
     metadata = ModelCard.load(sent / "README.md").data
@@ -297,18 +294,15 @@ def test_the_recipes_cards_have_valid_metadata(recipe):
 
 
 def test_an_earlier_models_chat_template_does_not_stay_in_the_repo(online, standard):
-    class Deleting(online.RequestHandlerClass):
-        def commit(self, repo, body):
-            lines = body.splitlines()
-            for line in [line for line in lines if json.loads(line)["key"] == "deletedFile"]:
-                (online.repos[repo] / json.loads(line)["value"]["path"]).unlink()
-                lines.remove(line)
-            super().commit(repo, b"\n".join(lines))
-
-    online.RequestHandlerClass = Deleting
     upload(standard, REPO)
     (online.repos[REPO] / "notes.txt").write_text("Mine")
     (standard / "chat_template.jinja").unlink()
     upload(standard, REPO)
     assert atom_hf.load(online.repos[REPO])[1].chat_template is None
     assert (online.repos[REPO] / "notes.txt").exists()
+
+
+def test_a_model_that_asks_for_beam_search_is_sent_as_it_is(online, standard):
+    (standard / "generation_config.json").write_text('{"num_beams": 2}')
+    upload(standard, REPO)
+    assert atom_hf.load(REPO)[0].generation_config.num_beams == 2

@@ -81,12 +81,12 @@ def stock_ids(model, tokenizer, prompt):
 
 
 def stock_texts(model, tokenizer):
-    """Less the end token or stop string, which `generate` includes."""
+    """Less the end token, which `generate` includes."""
     config, texts = model.generation_config, []
     for prompt in PROMPTS:
         ids = stock_ids(model, tokenizer, prompt)
-        text = tokenizer.decode(ids[:-1] if ids[-1] in torch.tensor(config.eos_token_id) else ids)
-        texts.append(text.partition(config.stop_strings[0])[0] if config.stop_strings else text)
+        ended = ids[-1] in torch.tensor(config.eos_token_id)
+        texts.append(tokenizer.decode(ids[:-1] if ended else ids))
     return texts
 
 
@@ -119,6 +119,22 @@ def test_a_field_of_a_later_transformers_is_refused(llama, tiny, monkeypatch):
     llama.generation_config.top_z = 0.5
     with pytest.raises(AtomError, match="top_z"):
         atom_hf.generate_text(llama, tiny[1])
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"bad_words_ids": [[9999]]},
+        {"forced_eos_token_id": 9999},
+        {"min_p": 2},
+        {"sequence_bias": 1},
+    ],
+    ids=str,
+)
+def test_a_faulty_value_is_named(llama, tiny, field):
+    vars(llama.generation_config).update(field)
+    with pytest.raises(AtomError, match=f"faulty {next(iter(field))}"):
+        atom_hf.generate_text(llama, tiny[1], "The", temperature=1, max_new_tokens=1)
 
 
 def test_the_defaults_that_old_checkpoints_spell_out_are_accepted(llama, tiny):

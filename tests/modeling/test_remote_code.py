@@ -2,9 +2,10 @@ import json
 import shutil
 
 import pytest
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM, pipeline
 
 import atom_hf
+from atom_hf.exporting import export
 from tests.support import pairs, python, write_jsonl
 
 WITHOUT_THE_PACKAGE = """
@@ -60,6 +61,8 @@ inputs = tokenizer(prompts[1], return_tensors="pt")
 logits = [hf.AutoModelForCausalLM.from_pretrained(name, **trust)(**inputs).logits[0, -1].tolist()
           for name in (folder, scaled)]
 hf.AutoModel.from_pretrained(folder, **trust)
+for part in (model, tokenizer):
+    part.save_pretrained(f"{folder}-again")
 
 classifier = hf.AutoModelForSequenceClassification.from_pretrained(folder, num_labels=3, **trust)
 assert torch.equal(classifier.model.norm.weight, model.model.norm.weight)
@@ -78,14 +81,10 @@ print(json.dumps({
 """
 
 
-@pytest.mark.parametrize(
-    ("option", "version"), [("--transformers-4", "4.57."), ("--transformers-5", "5.0."), ("", "5.")]
-)
 def test_a_saved_atom_works_in_the_stock_tools_of_each_version(
-    request, standard, tmp_path, option, version
+    any_transformers, standard, tmp_path
 ):
-    if option and not request.config.getoption(option):
-        pytest.skip(f"needs {option} FOLDER")
+    version, env = any_transformers
     model, tokenizer = atom_hf.load(standard)
     model.config.rope_parameters["rope_theta"] = 500.0
     model.generation_config.no_repeat_ngram_size = 3
@@ -96,7 +95,6 @@ def test_a_saved_atom_works_in_the_stock_tools_of_each_version(
     model.save_pretrained(scaled := tmp_path / "scaled")
     prompts = ["Tom", "One day, a little bird fell out of her nest and"]
 
-    env = {"PYTHONPATH": str(request.config.getoption(option))} if option else {}
     seen = json.loads(python("-c", ANY_VERSION, standard, scaled, *prompts, env=env).stdout)
 
     assert seen["version"].startswith(version)
@@ -110,6 +108,25 @@ def test_a_saved_atom_works_in_the_stock_tools_of_each_version(
     written = [llama.generate(**tokenizer(text, return_tensors="pt"), **greedy) for text in prompts]
     texts = [tokenizer.decode(ids[0], skip_special_tokens=True) for ids in written]
     assert seen["generate_text"] == seen["pipeline"] == texts
+    model, tokenizer = atom_hf.load(f"{standard}-again")
+    assert model.generate_text(tokenizer, prompts, temperature=0, max_new_tokens=20) == texts
+
+
+@pytest.mark.parametrize("kind", ["run", "checkpoint", "llama"])
+def test_a_trained_model_writes_and_classifies_in_batches(cli, published, tmp_path, kind):
+    data, folder = write_jsonl(tmp_path / "pairs.jsonl", pairs()), tmp_path / "run"
+    cli("sft", "--model", published, "--data", data, "--output_dir", folder, "--max_steps", 1,
+        "--save_steps", 1)  # fmt: skip
+    if kind == "checkpoint":
+        folder /= "checkpoint-1"
+    elif kind == "llama":  # of a model whose config has no pad token
+        folder = export(published, tmp_path / "llama", format="llama").path
+    texts = ["Tom", "One day, a little bird fell"]
+    writer = pipeline("text-generation", folder, do_sample=False, max_new_tokens=8)
+    assert writer(texts, batch_size=2) == [writer(text) for text in texts]
+    classifier = pipeline("text-classification", folder)
+    alone = [classifier(text)[0]["score"] for text in texts]
+    assert [one["score"] for one in classifier(texts, batch_size=2)] == pytest.approx(alone, 1e-4)
 
 
 TRL = """

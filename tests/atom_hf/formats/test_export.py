@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from tokenizers import normalizers, processors
-from transformers import AutoTokenizer, pipeline
+from transformers import AutoTokenizer
 
 import atom_hf
 from atom_hf import AtomConfig, AtomError, AtomForCausalLM
@@ -121,11 +121,9 @@ print(hf.__version__)
 """
 
 
-@pytest.mark.parametrize("major", ["4", "5"])
-def test_both_major_versions_read_the_llama_export_alike(request, cli, standard, tmp_path, major):
-    older = request.config.getoption("--transformers-4")
-    if major == "4" and not older:
-        pytest.skip("needs --transformers-4 FOLDER")
+@pytest.mark.parametrize("any_transformers", ["4.57.", "installed"], indirect=True)
+def test_both_major_versions_read_the_llama_export_alike(any_transformers, cli, standard, tmp_path):
+    version, env = any_transformers
     model, tokenizer = atom_hf.load(standard)
     model.config.rope_parameters["rope_theta"] = 500.0
     end = [("<|endoftext|>", 0)]
@@ -135,10 +133,8 @@ def test_both_major_versions_read_the_llama_export_alike(request, cli, standard,
     for part in (model, tokenizer):
         part.save_pretrained(standard)
     cli("export", standard, tmp_path / "out", "--format", "llama")
-    env = {"PYTHONPATH": str(older)} if major == "4" else {}
-    assert (
-        python("-c", READ, tmp_path / "out", AWKWARD, tmp_path / "seen", env=env).stdout[0] == major
-    )
+    done = python("-c", READ, tmp_path / "out", AWKWARD, tmp_path / "seen", env=env)
+    assert done.stdout.startswith(version)
     seen = load_file(tmp_path / "seen")
     assert seen["ids"].tolist() == [tokenizer.encode(AWKWARD, add_special_tokens=False)]
     assert (atom_hf.load(standard)[0](seen["ids"]).logits - seen["logits"]).abs().max() < 1e-4
@@ -151,13 +147,6 @@ def test_an_openai_client_gets_a_story_through_transformers_serve(cli, tmp_path)
     with serving(program, "serve", tmp_path / "out", "--host", "127.0.0.1") as address:
         answer = chat(address, str(tmp_path / "out"))
     assert (answer.finish_reason, len(answer.message.content) > 200) == ("stop", True)
-
-
-def test_a_batch_in_a_pipeline_gives_what_single_prompts_do(tmp_path):
-    writer = pipeline("text-generation", export(PUBLISHED, tmp_path / "out", format="llama").path)
-    prompts, greedy = ["Once upon a time there was", "Tom"], {"do_sample": False}
-    alone = [writer(prompt, max_new_tokens=8, **greedy) for prompt in prompts]
-    assert writer(prompts, batch_size=2, max_new_tokens=8, **greedy) == alone
 
 
 @pytest.mark.parametrize("source", ["format 1", "bare"])

@@ -10,6 +10,7 @@ from huggingface_hub.utils import _http
 
 import atom_hf
 from atom_hf import AtomError
+from atom_hf.exporting import export
 from atom_hf.formats.tokenizer_files import load_tokenizer
 from tests.stand_in_hub import COMMIT
 
@@ -73,6 +74,13 @@ def test_a_cached_load_asks_once_a_repo_prints_nothing_and_keeps_the_repo_id(ser
         assert model.name_or_path == model.config.name_or_path == tokenizer.name_or_path == BASE
     assert model.peft_config["default"].base_model_name_or_path == BASE
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_cached_export_locates_its_source_once(served, tmp_path):
+    atom_hf.load(BASE)
+    served.requests = 0
+    export(BASE, tmp_path / "out", format="llama")
+    assert served.requests == 1
 
 
 def test_a_tokenizer_is_fetched_without_its_model(served):
