@@ -1,22 +1,22 @@
 """What the machine offers, and the settings that follow from it."""
 
-import ctypes
 import os
 import platform
 import shutil
 import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
+from transformers import LlamaConfig
 
 from atom_hf.modeling.errors import AtomError
 
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
-MADV_HUGEPAGE = 14
-KEPT_SHAPES = 128  # more than one layer's pass uses
+CACHED_SHAPES = 128  # more than one layer's pass uses
 
 
 def device_type(given: dict[str, Any]) -> str:
@@ -69,45 +69,35 @@ def can_compile(device: str) -> bool:
     return device == "cpu" and platform.system() == "Linux"
 
 
-def tune_cpu(threads: int | None) -> None:
+def tune_process() -> None:
+    """Settings that cannot be undone, so only the command line makes them."""
+    # oneDNN and torch each cache the code for 1,024 shapes of matrix product. Examples of ever new
+    # lengths would fill that with a gigabyte. These are read at the first product.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, str(CACHED_SHAPES))
+
+
+@contextmanager
+def cpu_threads(threads: int | None) -> Iterator[None]:
+    """Runs torch on that many threads, or by default on this process's share of the cores."""
+    before = torch.get_num_threads()
     # `accelerate launch` sets OMP_NUM_THREADS to 1 unless told otherwise, idling the other cores.
     launched = "ACCELERATE_MIXED_PRECISION" in os.environ or processes() > 1
-    if not threads and launched and torch.get_num_threads() == 1:
+    if not threads and launched and before == 1:
         cores = psutil.cpu_count(logical=False) or 1
         if hasattr(os, "sched_getaffinity"):
             cores = min(cores, len(os.sched_getaffinity(0)))
         threads = max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
     if threads:
         torch.set_num_threads(threads)
-    # oneDNN and torch each keep code for 1,024 shapes of product. Examples of ever new lengths
-    # would fill that with a gigabyte. These are read at the first product.
-    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(name, str(KEPT_SHAPES))
-    # By default glibc returns every large tensor to the system, and the next step pays page
-    # faults to get it back.
-    if libc := _glibc():
-        libc.mallopt(M_MMAP_MAX, 0)
-        libc.mallopt(M_TRIM_THRESHOLD, -1)
-        # Large pages make the heap's next stretch cheaper to touch, and to read. It costs no
-        # memory until it is used.
-        libc.valloc.restype = ctypes.c_void_p
-        size = ctypes.c_size_t(min(psutil.virtual_memory().total // 4, 2**32))
-        if stretch := ctypes.c_void_p(libc.valloc(size)):
-            libc.madvise(stretch, size, MADV_HUGEPAGE)
-            libc.free(stretch)
+    try:
+        yield
+    finally:
+        if torch.get_num_threads() != before:
+            torch.set_num_threads(before)
 
 
-def release_memory() -> None:
-    """Hands back the freed memory that `tune_cpu` has the process keep."""
-    if libc := _glibc():
-        libc.malloc_trim(0)
-
-
-def _glibc() -> ctypes.CDLL | None:
-    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-
-
-def micro_batch_tokens(device: str, config: Any) -> int:
+def micro_batch_tokens(device: str, config: LlamaConfig) -> int:
     """How many tokens to pass through the model at once."""
     # Bytes per token of the activations that the layers keep, with room to spare.
     width = 6 * config.hidden_size + 2 * config.intermediate_size

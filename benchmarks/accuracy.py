@@ -15,7 +15,7 @@ from atom_hf.data.records import Documents
 from atom_hf.data.sources import Source
 from atom_hf.data.store import open_store
 from atom_hf.engine.batch import Batch
-from atom_hf.engine.support import read_llama
+from atom_hf.engine.llama import read_llama
 from atom_hf.engine.weights import weights_of
 from atom_hf.modeling.sampling import Sampling
 from atom_hf.stories.annotation import content_words

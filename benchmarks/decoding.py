@@ -16,10 +16,10 @@ import psutil
 import torch
 
 import atom_hf
-from atom_hf.engine.drafting import WARM_TOKENS
+from atom_hf.engine.speculative import WARMUP_TOKENS
 from atom_hf.engine.layout import aligned_zeros
 from atom_hf.engine.lookahead import PASSES
-from atom_hf.engine.weights import TRIMMED_FROM
+from atom_hf.engine.weights import COMPRESSED_FROM
 from atom_hf.formats.gguf_file import write_gguf
 from benchmarks.contestants import SMOLLM2, random_model, table
 from benchmarks.corpus import Corpus
@@ -42,7 +42,7 @@ def ours(
         return (counted or tokens) / (time.perf_counter() - began)
 
     # This packs the weights, and lets the engine find its pace.
-    warm = PASSES if more.get("quantize") else 2 * WARM_TOKENS
+    warm = PASSES if more.get("quantize") else 2 * WARMUP_TOKENS
     atom_hf.generate_text(
         pair[0], pair[1], PROMPT, min_new_tokens=warm, max_new_tokens=warm, **more
     )
@@ -117,7 +117,7 @@ def compare(corpus: Corpus, name: str, processes: ExitStack) -> Iterator[list[ob
         peers[form] = processes.enter_context(llama_cpp(corpus, pair, form))
         case, own = f"{quantize or form}, one stream", ours(pair, PROMPT, tokens, quantize=quantize)
         others = settings_of({form: peers[form]}, 1, PROMPT_TOKENS, tokens)
-        width = 1.5 if form == "bf16" and size >= TRIMMED_FROM else BYTES[form]
+        width = 1.5 if form == "bf16" and size >= COMPRESSED_FROM else BYTES[form]
         yield race(case, own, others, ROUNDS, width)
         if len(peers) == 1:
             yield race(case, own, {"transformers": partial(stock_rate, pair, tokens)}, 3)

@@ -1,11 +1,10 @@
-"""Starting weights for a Muon run from scratch."""
-
-from typing import Any
+"""Initialisation for a Muon run from scratch, with embeddings from an SVD of PMI counts."""
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, normalize
+from transformers import LlamaForCausalLM
 
 from atom_hf.training.data.corpus import Corpus
 
@@ -14,60 +13,64 @@ EMBEDDING_SCALE = 0.07
 
 
 @torch.no_grad()
-def initialise(model: Any, corpus: Corpus) -> None:
-    """Each layer starts as the identity, and tokens that keep like company start alike."""
+def initialise(model: LlamaForCausalLM, corpus: Corpus) -> None:
+    """Zero output projections make each layer the identity. Embeddings come from bigram counts."""
     for name, weight in model.named_parameters():
         if name.endswith(("o_proj.weight", "down_proj.weight")):
             weight.zero_()
         elif name.endswith("proj.weight"):
             weight.normal_(std=0.5 * weight.shape[1] ** -0.5)
-    vectors = token_vectors(corpus.sample(COUNTED_TOKENS), *model.lm_head.weight.shape)
+    vectors = pmi_embeddings(corpus.sample(COUNTED_TOKENS), *model.lm_head.weight.shape)
     for table in (model.model.embed_tokens, model.lm_head):
         table.weight.copy_(vectors * EMBEDDING_SCALE)
     # With one matrix at both ends and identity layers, each token would predict itself.
     model.model.norm.weight[::2] = -1
 
 
-def token_vectors(tokens: np.ndarray, vocabulary: int, width: int) -> Tensor:
-    """[vocabulary, width] vectors of unit variance, from which tokens stand next to which.
+def pmi_embeddings(tokens: np.ndarray, vocab_size: int, hidden_size: int) -> Tensor:
+    """[vocab_size, hidden_size] embeddings of unit variance, from a truncated SVD of bigram PMI.
 
-    Gradient descent meets a rare token a few times in a short run. Counting the corpus takes
-    seconds and meets it every time. The vectors factorise a smoothed pointwise mutual information.
+    Factorising pointwise mutual information gives word2vec-like vectors (Levy and Goldberg 2014,
+    "Neural Word Embedding as Implicit Matrix Factorization"). Gradient descent meets a rare token
+    a few times in a short run. Counting the corpus takes seconds and meets it every time.
     """
     tokens = tokens.astype(np.int64)
-    seen = torch.from_numpy(np.bincount(tokens, minlength=vocabulary)).double() + 1
-    pairs, together = map(
-        torch.from_numpy, np.unique(tokens[:-1] * vocabulary + tokens[1:], return_counts=True)
-    )
-    left, right = pairs // vocabulary, pairs % vocabulary
-    affinity = (together * len(tokens) / seen[left] / seen[right]).log1p()
+    counts = torch.from_numpy(np.bincount(tokens, minlength=vocab_size)).double() + 1
+    bigrams, bigram_counts = np.unique(tokens[:-1] * vocab_size + tokens[1:], return_counts=True)
+    left, right = torch.from_numpy(bigrams // vocab_size), torch.from_numpy(bigrams % vocab_size)
+    lift = torch.from_numpy(bigram_counts) * len(tokens) / counts[left] / counts[right]
+    pmi = lift.log1p()  # smoothed, so that it is never negative
     # A row per token, and a column for each neighbour on either side. Common ones weigh more.
     rows, neighbours = torch.cat([right, left]), torch.cat([left, right])
-    columns = torch.cat([left, right + vocabulary])
-    values = affinity.repeat(2) * seen[neighbours] ** 0.25
-    matrix = _Sparse(rows, columns, values, vocabulary)
-    transpose = _Sparse(columns, rows, values, 2 * vocabulary)
+    columns = torch.cat([left, right + vocab_size])
+    values = pmi.repeat(2) * counts[neighbours] ** 0.25
+    matrix = _CsrMatrix(rows, columns, values, vocab_size)
+    transpose = _CsrMatrix(columns, rows, values, 2 * vocab_size)
 
-    # A randomised SVD, in fp64 and without naming singular vectors: either shortcut would let
-    # the thread count's rounding change the result.
-    rank = min(width, vocabulary)
-    basis = _orthonormal(matrix @ _noise(2 * vocabulary, rank))
+    # Randomised SVD with one power iteration (Halko et al. 2011, arXiv 0909.4061). It works in
+    # fp64 and forms U sqrt(S) U^T, which does not depend on the singular vectors' signs: otherwise
+    # the thread count's rounding would change the result.
+    rank = min(hidden_size, vocab_size)
+    basis = _orthonormal(matrix @ _gaussian(2 * vocab_size, rank))
     basis = _orthonormal(matrix @ (transpose @ basis))
     projected = transpose @ basis
-    energies, directions = torch.linalg.eigh(projected.T @ projected)
-    energies = energies.where(energies > 1e-10 * energies.max(), 0)
-    vectors = basis @ (directions * energies**0.25 @ directions.T)
+    eigenvalues, eigenvectors = torch.linalg.eigh(projected.T @ projected)
+    eigenvalues = eigenvalues.where(eigenvalues > 1e-10 * eigenvalues.max(), 0)
+    vectors = basis @ (eigenvectors * eigenvalues**0.25 @ eigenvectors.T)
 
-    vectors = normalize(vectors, eps=1e-3) * (seen / (seen + 10))[:, None]  # trust rare ones less
-    frequency = seen.log()
+    shrinkage = counts / (counts + 10)  # a rare token's counts are less to be trusted
+    vectors = normalize(vectors, eps=1e-3) * shrinkage[:, None]
+    frequency = counts.log()
     vectors[:, 0] = 0.3 * (frequency - frequency.mean()) / (frequency.std() + 1e-9)
-    # Spread evenly over the dimensions, with enough noise to tell synonyms apart.
-    vectors = vectors @ _orthonormal(_noise(width, rank)).T
-    vectors += 0.3 * width**-0.5 * _noise(vocabulary, width)
+    # A random rotation spreads them over the dimensions, and noise tells synonyms apart.
+    vectors = vectors @ _orthonormal(_gaussian(hidden_size, rank)).T
+    vectors += 0.3 * hidden_size**-0.5 * _gaussian(vocab_size, hidden_size)
     return vectors / vectors.std()
 
 
-class _Sparse:
+class _CsrMatrix:
+    """A matrix in compressed sparse rows."""
+
     def __init__(self, rows: Tensor, columns: Tensor, values: Tensor, height: int) -> None:
         order = rows.argsort(stable=True)
         self.columns, self.values = columns[order], values[order]
@@ -83,7 +86,7 @@ class _Sparse:
         )
 
 
-def _noise(rows: int, columns: int) -> Tensor:
+def _gaussian(rows: int, columns: int) -> Tensor:
     return torch.randn(rows, columns).double()
 
 

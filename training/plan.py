@@ -1,4 +1,4 @@
-"""Settles everything that a run was not told: its batch, length, rates, precision and so on."""
+"""Resolves everything that a run was not told: its batch, length, rates, precision and so on."""
 
 import json
 import logging
@@ -6,17 +6,17 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from transformers import LlamaConfig
+
 from atom_hf import hardware
 from atom_hf.modeling.errors import AtomError
 from atom_hf.packed.collator import LONGEST_DEFAULT_WINDOW
 from atom_hf.packed.forward import Recompute
-from atom_hf.training.lean_adamw import HIGHEST_BETA
 from atom_hf.training.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 SFT_EPOCHS = 3
-STOCK_ADAMW = ("adamw_torch_fused", "adamw_torch")
 # Floating-point operations past which compiling repays its cost, by device.
 COMPILE_FROM = {"cpu": 3e13, "cuda": 2e16}
 
@@ -29,13 +29,13 @@ class Plan:
     tokens: int
     eval_tokens: int
     optimizer: str
-    lean_moments: bool
     embedding_learning_rate: float | None
     word_weight: float
     precision: str
     compiled: bool
     recompute: Recompute
     trainer: dict[str, Any]  # `TrainingArguments`
+    lean_moments = False  # AdamW's state is always fp32
 
 
 def sequence_length(settings: Settings, context: int) -> int:
@@ -61,7 +61,7 @@ def choose_optimizer(settings: Settings) -> str:
 
 
 def make_plan(
-    settings: Settings, config: Any, parameters: int, sequences: int, data_tokens: int
+    settings: Settings, config: LlamaConfig, parameters: int, sequences: int, data_tokens: int
 ) -> Plan:
     """The plan for a model and a training set of this many sequences and tokens."""
     given, length = settings.trainer, data_tokens / sequences
@@ -73,7 +73,8 @@ def make_plan(
     epochs = given.get("num_train_epochs", SFT_EPOCHS if settings.task == "sft" else 1)
     budget = settings.max_tokens or epochs * data_tokens
 
-    processes, at_once = hardware.processes(), hardware.micro_batch_tokens(device, config)
+    processes = hardware.processes()
+    micro_batch_tokens = hardware.micro_batch_tokens(device, config)
     micro = given.get("per_device_train_batch_size")
     accumulation = given.get("gradient_accumulation_steps")
     if settings.batch_size:
@@ -84,11 +85,12 @@ def make_plan(
         batch = _default_batch(budget, length, given.get("max_steps"))
     batch = min(batch, sequences)
     if micro or not accumulation:
-        micro = micro or max(1, round(at_once / length))
+        micro = micro or max(1, round(micro_batch_tokens / length))
         accumulation = math.ceil(batch / (micro * processes))
     micro = math.ceil(batch / (accumulation * processes))
 
-    steps_per_epoch = (sequences + (0 if given.get("dataloader_drop_last") else batch - 1)) // batch
+    drop_last = given.get("dataloader_drop_last")
+    steps_per_epoch = sequences // batch if drop_last else math.ceil(sequences / batch)
     step_tokens = length * min(batch, sequences / steps_per_epoch)
     if settings.max_tokens:
         steps = max(1, int(settings.max_tokens / (length * batch)))
@@ -118,7 +120,8 @@ def make_plan(
         "fp16": precision == "fp16",
         "torch_compile": compiled,
     }
-    crowding = length / max(1, at_once)  # one sequence, as a share of what fits at once
+    # One sequence's activations, as a multiple of what a micro-batch may hold.
+    activation_memory_ratio = length / max(1, micro_batch_tokens)
     return Plan(
         steps=steps,
         steps_per_epoch=steps_per_epoch,
@@ -127,40 +130,24 @@ def make_plan(
         # Validation costs a third of training per token, so this keeps it to about 2% of a run.
         eval_tokens=settings.eval_tokens or max(2**15, tokens // 20),
         optimizer=optimizer,
-        lean_moments=_lean_moments(settings, optimizer, trainer, crowding > 1),
         embedding_learning_rate=settings.embedding_learning_rate or embedding_rate,
         word_weight=settings.word_weight or 1,
         precision=precision,
         compiled=compiled,
-        recompute=_recompute(given, crowding),
+        recompute=_recompute(given, activation_memory_ratio),
         trainer=trainer | _schedule(trainer, steps, settings),
     )
 
 
-def _recompute(given: dict[str, Any], crowding: float) -> Recompute:
+def _recompute(given: dict[str, Any], activation_memory_ratio: float) -> Recompute:
     """By default, only where even one sequence at a time holds too many activations."""
     # The library has a newer and an older name for the flag.
     asked = given.get("activation_checkpointing", given.get("gradient_checkpointing"))
     if asked is not None:
         return "layers" if asked else "nothing"
-    return "layers" if crowding > 2 else "cheap" if crowding > 1 else "nothing"
-
-
-def _lean_moments(
-    settings: Settings, optimizer: str, trainer: dict[str, Any], crowded: bool
-) -> bool:
-    """By default, only where a large model trains in bf16 and the optimizer was left to us."""
-    plain = optimizer == "adamw" and trainer.get("optim", STOCK_ADAMW[0]) in STOCK_ADAMW
-    betas = trainer.get("adam_beta1", 0.9), trainer["adam_beta2"]
-    fits = plain and max(betas) <= HIGHEST_BETA and not hardware.is_sharded(trainer)
-    if settings.moments == "bf16" and "moments" in settings.flags and not fits:
-        raise AtomError(
-            f"--moments bf16 needs plain AdamW with betas up to {HIGHEST_BETA}, and no FSDP."
-        )
-    if settings.moments:
-        return fits and settings.moments == "bf16"
-    chosen = settings.optimizer or "optim" in trainer
-    return fits and crowded and trainer["bf16"] and not (chosen or settings.lora_rank)
+    if activation_memory_ratio > 2:
+        return "layers"
+    return "selective" if activation_memory_ratio > 1 else "nothing"
 
 
 def _default_batch(budget: float, length: float, steps: int | None) -> int:
@@ -170,7 +157,7 @@ def _default_batch(budget: float, length: float, steps: int | None) -> int:
     return max(1, round(tokens / length))
 
 
-def _default_rates(settings: Settings, optimizer: str, width: int) -> dict[str, Any]:
+def _default_rates(settings: Settings, optimizer: str, hidden_size: int) -> dict[str, Any]:
     schedule = {
         "lr_scheduler_type": "warmup_stable_decay",
         "lr_scheduler_kwargs": {"decay_type": "linear", "num_decay_steps": 0.7},
@@ -186,7 +173,8 @@ def _default_rates(settings: Settings, optimizer: str, width: int) -> dict[str, 
             "warmup_steps": 0,
             "weight_decay": 0.0,
         }
-    rate = (0.3 if settings.shape else 0.5 if settings.lora_rank else 0.1) / width
+    fine_tuning_scale = 0.5 if settings.lora_rank else 0.1
+    rate = (0.3 if settings.shape else fine_tuning_scale) / hidden_size
     return schedule | {"learning_rate": rate, "warmup_steps": 0.05, "weight_decay": 0.01}
 
 

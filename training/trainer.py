@@ -10,21 +10,27 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
-from transformers import Trainer, TrainerCallback
+from transformers import (
+    LlamaForCausalLM,
+    Trainer,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
 from transformers.trainer import TRAINING_ARGS_NAME
 
 from atom_hf.modeling.errors import AtomError
 from atom_hf.packed.forward import IGNORED, PackedForward
 from atom_hf.training.data.batches import StepSampler, collate
-from atom_hf.training.lean_adamw import LeanAdamW
 from atom_hf.training.muon import Muon
 from atom_hf.training.plan import Plan
 
 
 class AtomTrainer(Trainer):
-    optimizer: Any
-    control: Any
-    label_smoother: Any
+    optimizer: torch.optim.Optimizer
+    control: TrainerControl
+    label_smoother: Callable[..., torch.Tensor] | None
 
     def __init__(self, plan: Plan, save_extras: Callable[[Path], None], **trainer: Any) -> None:
         # The tokenizer is kept from the Trainer, which would copy its pad id into the config.
@@ -32,11 +38,6 @@ class AtomTrainer(Trainer):
         self.plan, self.save_extras = plan, save_extras
         self.model.config.use_cache = True  # the Trainer turns it off, and would save it so
         self.tokens_seen = 0
-        if plan.lean_moments:
-            args = self.args
-            betas = args.adam_beta1, args.adam_beta2
-            adamw = {"lr": args.learning_rate, "betas": betas, "eps": args.adam_epsilon}
-            self.optimizer_cls_and_kwargs = LeanAdamW, adamw
         if self.label_smoother:  # which shifts the labels only for the library's own class names
             self.label_smoother = partial(self.label_smoother, shift_labels=True)
 
@@ -52,43 +53,42 @@ class AtomTrainer(Trainer):
             process=args.process_index,
             seed=args.seed if args.data_seed is None else args.data_seed,
         )
-        self.add_callback(_EpochKeeper(sampler))
+        self.add_callback(_SetSamplerEpoch(sampler))
         return DataLoader(
             self.train_dataset,
             batch_sampler=sampler,
-            collate_fn=partial(collate, word_weight=self.plan.word_weight),
+            collate_fn=partial(collate, loss_weight=self.plan.word_weight),
             num_workers=args.dataloader_num_workers,
             prefetch_factor=args.dataloader_prefetch_factor,
             pin_memory=args.dataloader_pin_memory and args.device.type == "cuda",
             generator=torch.Generator(),  # or each epoch would draw from dropout's stream
         )
 
-    def training_step(self, model: Any, inputs: dict[str, Any], *rest: Any) -> torch.Tensor:
+    def training_step(
+        self,
+        model: torch.nn.Module,
+        inputs: dict[str, torch.Tensor],
+        *rest: torch.Tensor | int | None,
+    ) -> torch.Tensor:
         self.tokens_seen += inputs["input_ids"].numel() * self.args.world_size
         return super().training_step(model, inputs, *rest)
 
-    def create_optimizer(self, *model: Any) -> Any:
+    def create_optimizer(self, *model: torch.nn.Module) -> torch.optim.Optimizer:
         if self.plan.optimizer != "muon" or self.optimizer is not None:
             return super().create_optimizer(*model)
         args, named = self.args, list(self.model.named_parameters())
         matrices = [weight for name, weight in named if name.endswith("proj.weight")]
-        # Taken head by head, these cost a tenth as much to orthogonalise, and learn no slower.
-        ends = tuple(f"{role}_proj.weight" for role in "qkv")
-        heads = {
-            weight: self.model.config.head_dim for name, weight in named if name.endswith(ends)
-        }
-        tables = [weight for name, weight in named if "embed" in name or "lm_head" in name]
-        gains = [weight for _, weight in named if weight.ndim == 1]
+        embeddings = [weight for name, weight in named if "embed" in name or "lm_head" in name]
+        norm_weights = [weight for _, weight in named if weight.ndim == 1]
         rate = self.plan.embedding_learning_rate or args.learning_rate
         self.optimizer = Muon(
             [
                 {"params": matrices, "muon": True, "momentum": 0.9, "lr": args.learning_rate},
-                {"params": tables, "lr": rate, "weight_decay": 0.0},
-                # A norm's gains are about 1, so many times an embedding's entries.
-                {"params": gains, "lr": 7 * rate, "weight_decay": 0.0},
+                {"params": embeddings, "lr": rate, "weight_decay": 0.0},
+                # A norm's weights are about 1, so many times an embedding's entries.
+                {"params": norm_weights, "lr": 7 * rate, "weight_decay": 0.0},
             ],
             dtype=torch.bfloat16 if args.bf16 else torch.float32,
-            blocks=heads,
             weight_decay=args.weight_decay,
             betas=(args.adam_beta1, args.adam_beta2),
             eps=args.adam_epsilon,
@@ -96,7 +96,7 @@ class AtomTrainer(Trainer):
         )
         return self.optimizer
 
-    def evaluate(self, *unused: Any, **also_unused: Any) -> dict[str, float]:
+    def evaluate(self, *unused: object, **also_unused: object) -> dict[str, float]:
         metrics = self.validate()
         self.log(dict(metrics))
         self.control = self.callback_handler.on_evaluate(
@@ -109,12 +109,12 @@ class AtomTrainer(Trainer):
         """The mean loss per trained token, which no batch size or process count changes."""
         args, corpus = self.args, self.eval_dataset
         chosen = corpus.spread(self.plan.eval_tokens)
-        turns = math.ceil(len(chosen) / (args.per_device_eval_batch_size * args.world_size))
-        shares = np.array_split(chosen, turns * args.world_size)
+        steps = math.ceil(len(chosen) / (args.per_device_eval_batch_size * args.world_size))
+        batches = np.array_split(chosen, steps * args.world_size)
         total = torch.zeros(2, dtype=torch.float64)
         self.model.eval()
-        for share in shares[args.process_index :: args.world_size]:
-            batch = self._prepare_inputs(collate([corpus[index] for index in share]))
+        for indices in batches[args.process_index :: args.world_size]:
+            batch = self._prepare_inputs(collate([corpus[index] for index in indices]))
             with self.accelerator.autocast():
                 loss = self.model(**batch, num_items_in_batch=1)["loss"]
             total += torch.tensor([loss.item(), (batch["labels"] != IGNORED).sum().item()])
@@ -135,19 +135,24 @@ class AtomTrainer(Trainer):
 
 
 @contextmanager
-def packed_forward(llama: Any, plan: Plan) -> Iterator[None]:
+def packed_forward(llama: LlamaForCausalLM, plan: Plan) -> Iterator[None]:
     """Puts the training pass where accelerate, DDP and peft all find it."""
-    forward = llama.forward = PackedForward(llama, plan.compiled, plan.recompute)
+    llama.forward = PackedForward(llama, plan.compiled, plan.recompute)
     try:
         yield
     finally:
         del llama.forward
-        forward.gradients.clear()  # accelerate keeps its own reference to the pass
 
 
-class _EpochKeeper(TrainerCallback):
+class _SetSamplerEpoch(TrainerCallback):
     def __init__(self, sampler: StepSampler) -> None:
         self.sampler = sampler
 
-    def on_epoch_begin(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
+    def on_epoch_begin(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        **unused: object,
+    ) -> None:
         self.sampler.epoch = state.global_step // self.sampler.steps_per_epoch

@@ -1,13 +1,10 @@
-"""Sequences being decoded together: their caches, and the checks that guard the kernels."""
+"""Sequences being decoded together: their KV caches, and the checks that guard the kernels."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from atom_hf.engine.drafting import WIDTHS
 from atom_hf.engine.layout import (
     BFLOAT16,
     FLOAT32,
@@ -24,114 +21,131 @@ from atom_hf.engine.layout import (
     padded,
 )
 from atom_hf.engine.sampler import BUCKETS
-from atom_hf.engine.team import TEAM
+from atom_hf.engine.speculative import DRAFT_LENGTHS
+from atom_hf.engine.thread_pool import THREAD_POOL
 from atom_hf.engine.weights import Weights
 from atom_hf.modeling.errors import AtomError
+from atom_hf.modeling.sampling import Sampling
 
-PROMPT_ROWS = 192  # tokens of a prompt that pass through the layers at once
+PREFILL_CHUNK = 192  # tokens of a prompt that pass through the layers at once
 FIRST_ROOM = 256  # positions that a cache has beyond its prompt, before it first doubles
+MAX_DRAFT_ROWS = max(DRAFT_LENGTHS) + 1
+Segment = tuple[float, ...]  # the fields of a SEGMENT
 
 
 @dataclass(frozen=True)
-class _Cache:
+class _KVCache:
     capacity: int
     tokens: np.ndarray
     keys: np.ndarray
     values: np.ndarray
 
-    def segment(self, start: int, count: int, row: int) -> tuple[Any, ...]:
+    def segment(self, start: int, count: int, row: int) -> Segment:
         places = map(address, (self.tokens, self.keys, self.values))
         return *places, self.capacity, start, count, row, 0, 0.0
 
 
-def _new_caches(weights: Weights, positions: list[int]) -> list[_Cache]:
+def _new_caches(weights: Weights, positions: list[int]) -> list[_KVCache]:
     """In one allocation, which large pages can cover."""
     shape, dtype = weights.shape, np.uint16 if weights.format == INT8 else np.float32
-    capacities = [padded(min(count, shape.context), PANEL) for count in positions]
-    heads, width = weights.layers * shape.key_heads, shape.head_width
-    memory = aligned_zeros((sum(capacities), heads * (width + padded(width, PANEL))), dtype)
+    capacities = [padded(min(count, shape.max_positions), PANEL) for count in positions]
+    heads, head_dim = weights.layers * shape.num_kv_heads, shape.head_dim
+    memory = aligned_zeros((sum(capacities), heads * (head_dim + padded(head_dim, PANEL))), dtype)
     caches = []
     for capacity in capacities:
         own, memory = memory[:capacity].ravel(), memory[capacity:]
-        keys = own[: heads * capacity * width].reshape(heads, -1)
+        keys = own[: heads * capacity * head_dim].reshape(heads, -1)
         values = own[keys.size :].reshape(-1, capacity * PANEL)
-        caches.append(_Cache(capacity, np.zeros(capacity + 1, np.int32), keys, values))
+        caches.append(_KVCache(capacity, np.zeros(capacity + 1, np.int32), keys, values))
     return caches
 
 
 class Batch:
-    """Reads the prompts. Then `forward` and `sample` take turns, a token at a time."""
+    """Prefills the prompts. Then `forward` and `sample` take turns, a token at a time."""
 
     def __init__(
-        self, weights: Weights, prompts: Sequence[Sequence[int]], sampling: Any, vocabulary: int
+        self,
+        weights: Weights,
+        prompts: Sequence[Sequence[int]],
+        sampling: Sampling,
+        vocab_size: int,
     ) -> None:
         shape = weights.shape
         for prompt in prompts:
-            if not 0 < len(prompt) <= shape.context:
-                raise AtomError(f"A prompt needs 1 to {shape.context} tokens, not {len(prompt)}.")
-            if min(prompt) < 0 or max(prompt) >= shape.vocabulary:
-                raise AtomError(f"Token ids must be from 0 to {shape.vocabulary - 1}.")
-        self.weights, self.vocabulary = weights, min(vocabulary, shape.vocabulary)
+            if not 0 < len(prompt) <= shape.max_positions:
+                raise AtomError(
+                    f"A prompt needs 1 to {shape.max_positions} tokens, not {len(prompt)}."
+                )
+            if min(prompt) < 0 or max(prompt) >= shape.vocab_size:
+                raise AtomError(f"Token ids must be from 0 to {shape.vocab_size - 1}.")
+        self.weights, self.vocab_size = weights, min(vocab_size, shape.vocab_size)
         self.lengths = [len(prompt) for prompt in prompts]
         room = min(sampling.max_new_tokens, FIRST_ROOM)
         self.caches = _new_caches(weights, [length + room for length in self.lengths])
         for cache, prompt in zip(self.caches, prompts, strict=True):
             cache.tokens[: len(prompt)] = prompt
-        self._allocate(max(len(prompts), min(PROMPT_ROWS, sum(self.lengths)), *WIDTHS), sampling)
-        self._read_prompts()
+        self._allocate(
+            max(len(prompts), min(PREFILL_CHUNK, sum(self.lengths)), MAX_DRAFT_ROWS), sampling
+        )
+        self._prefill()
         self.keep(range(len(prompts)))
 
-    def _allocate(self, rows: int, sampling: Any) -> None:
+    def _allocate(self, rows: int, sampling: Sampling) -> None:
         weights, shape = self.weights, self.weights.shape
-        widest = max(shape.width, shape.mlp, (shape.heads + 2 * shape.key_heads) * shape.head_width)
-        pitch = padded(widest, GROUP) + 3 * PANEL // 2  # an odd number of cache lines
-        logit_pitch = padded(shape.vocabulary, PANEL)
-        needs = (
-            (rows + pitch // 2) * PANEL,  # an up panel's sums, and a trimmed panel in bf16
-            QUERIES * (shape.head_width + shape.context + 4 * PANEL),
-            3 * (logit_pitch + BUCKETS),
+        widest = max(
+            shape.hidden_size,
+            shape.intermediate_size,
+            (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_dim,
         )
-        self._buffers = aligned_zeros((LOGITS, rows, pitch), np.float32)
-        self._scratch = aligned_zeros((TEAM.cores, padded(max(needs), PANEL)), np.float32)
-        self._logits = aligned_zeros((max(len(self.caches), *WIDTHS), logit_pitch), np.float32)
+        stride = padded(widest, GROUP) + 3 * PANEL // 2  # an odd number of cache lines
+        logit_stride = padded(shape.vocab_size, PANEL)
+        needs = (
+            (rows + stride // 2) * PANEL,  # an up panel's sums, and a compressed panel in bf16
+            QUERIES * (shape.head_dim + shape.max_positions + 4 * PANEL),
+            3 * (logit_stride + BUCKETS),
+        )
+        self._buffers = aligned_zeros((LOGITS, rows, stride), np.float32)
+        self._scratch = aligned_zeros((THREAD_POOL.cores, padded(max(needs), PANEL)), np.float32)
+        self._logits = aligned_zeros(
+            (max(len(self.caches), MAX_DRAFT_ROWS), logit_stride), np.float32
+        )
         settings = vars(shape) | vars(sampling) | {
             "cache_format": BFLOAT16 if weights.format == INT8 else FLOAT32,
-            "rotations": address(weights.rotations),
+            "rope_table": address(weights.rope_table),
             "buffers": address(self._buffers),
             "buffer_bytes": self._buffers.strides[0],
-            "pitch": pitch,
+            "stride": stride,
             "logits": address(self._logits),
-            "logit_pitch": logit_pitch,
+            "logit_stride": logit_stride,
             "scratch": address(self._scratch),
             "scratch_bytes": self._scratch.strides[0],
-            "vocabulary": self.vocabulary,
-            "top_k": min(sampling.top_k, self.vocabulary),
+            "vocab_size": self.vocab_size,
+            "top_k": min(sampling.top_k, self.vocab_size),
         }  # fmt: skip
         self._job = np.array([tuple(settings.get(name, 0) for name in JOB.names or ())], JOB)
         self._job_address, self._program = address(self._job), address(weights.program)
-        self._lookahead = self._job["lookahead"]
 
-    def _use(self, segments: list[tuple[Any, ...]]) -> None:
+    def _set_segments(self, segments: list[Segment]) -> None:
         self._segments = np.array(segments, SEGMENT)
-        self._draws, self._chosen = self._segments["draw"], self._segments["chosen"]
+        self._uniforms, self._chosen = self._segments["uniform"], self._segments["chosen"]
         self._job["segments"], self._job["segment_count"] = address(self._segments), len(segments)
         self._job["row_count"] = self._segments["count"].sum()
 
-    def _read_prompts(self) -> None:
+    def _prefill(self) -> None:
         """All but each prompt's last token, which is the first step's input."""
-        passes: list[list[tuple[Any, ...]]] = []
+        passes: list[list[Segment]] = []
         row = 0
         for cache, length in zip(self.caches, self.lengths, strict=True):
             start = 0
-            while count := min(length - 1 - start, PROMPT_ROWS - row):
+            while count := min(length - 1 - start, PREFILL_CHUNK - row):
                 if not row:
                     passes.append([])
                 passes[-1].append(cache.segment(start, count, row))
-                start, row = start + count, (row + count) % PROMPT_ROWS
-        program = self.weights.prompt_program
+                start, row = start + count, (row + count) % PREFILL_CHUNK
+        program = self.weights.prefill_program
         for segments in passes:
-            self._use(segments)
-            TEAM.run(self._job_address, address(program), len(program))
+            self._set_segments(segments)
+            THREAD_POOL.run(self._job_address, address(program), len(program))
 
     def keep(self, indices: Sequence[int]) -> None:
         """Goes on with these sequences only, each with room for another token."""
@@ -140,13 +154,15 @@ class Batch:
             self._with_room(self.caches[i], n) for i, n in zip(indices, self.lengths, strict=True)
         ]
         pairs = list(zip(self.caches, self.lengths, strict=True))
-        self._use([cache.segment(length - 1, 1, row) for row, (cache, length) in enumerate(pairs)])
-        context = self.weights.shape.context
+        self._set_segments(
+            [cache.segment(length - 1, 1, row) for row, (cache, length) in enumerate(pairs)]
+        )
+        context = self.weights.shape.max_positions
         self._room = min(min(cache.capacity, context) - length + 1 for cache, length in pairs)
-        self._view = self._logits[: len(pairs), : self.vocabulary]
+        self._view = self._logits[: len(pairs), : self.vocab_size]
 
-    def _with_room(self, cache: _Cache, length: int) -> _Cache:
-        if length > (context := self.weights.shape.context):
+    def _with_room(self, cache: _KVCache, length: int) -> _KVCache:
+        if length > (context := self.weights.shape.max_positions):
             raise AtomError(f"A sequence has outgrown the model's context of {context} tokens.")
         if length <= cache.capacity:
             return cache
@@ -157,45 +173,42 @@ class Batch:
         return grown
 
     def forward(self) -> np.ndarray:
-        """[sequences, vocabulary] logits for the next token, which may be changed in place."""
+        """[sequences, vocab_size] logits for the next token, which may be changed in place."""
         if not self._room:
             self.keep(range(len(self.caches)))
-        lookahead, began = self.weights.lookahead, time.perf_counter()
-        self._lookahead[0] = distance = lookahead.distance
-        TEAM.run(self._job_address, self._program, len(self.weights.program) - 1)
-        if lookahead.on_trial and self._job["row_count"] == 1:
-            lookahead.record(distance, time.perf_counter() - began)
+        THREAD_POOL.run(self._job_address, self._program, len(self.weights.program) - 1)
         return self._view
 
-    def forward_guessing(self, draws: list[float]) -> tuple[list[int], np.ndarray]:
-        """For a lone sequence: guesses from these draws, and logits before and after each.
+    def forward_with_draft(self, uniforms: list[float]) -> tuple[list[int], np.ndarray]:
+        """For a single sequence: draft tokens, and the real logits before and after each.
 
-        There are fewer guesses than draws where the cache ends.
+        There is a draft token for each random number, or fewer where the KV cache ends.
         """
         if not self._room:
             self.keep([0])
-        job, segment, (length,) = self._job[0], self._segments[0], self.lengths
-        count, program = min(len(draws), self._room - 1), self.weights.draft()[0]
+        job, segment, length = self._job[0], self._segments[0], self.lengths[0]
+        count, program = min(len(uniforms), self._room - 1), self.weights.draft_program()
         assert count < len(self._logits)
-        for self._draws[0] in draws[:count]:  # their keys and values are overwritten below
-            TEAM.run(self._job_address, address(program), len(program))
+        for uniform in uniforms[:count]:  # the draft's keys and values are overwritten below
+            self._uniforms[0] = uniform
+            THREAD_POOL.run(self._job_address, address(program), len(program))
         segment["start"] = length - 1
         job["row_count"] = segment["count"] = count + 1
         self.forward()
         job["row_count"] = segment["count"] = 1
-        guesses = self.caches[0].tokens[length : length + count].tolist()
-        return guesses, self._logits[: count + 1, : self.vocabulary]
+        draft = self.caches[0].tokens[length : length + count].tolist()
+        return draft, self._logits[: count + 1, : self.vocab_size]
 
-    def sample(self, draws: list[float], guessed: int = 0) -> list[int]:
-        """Adds to each sequence the token at its draw, from 0 to 1, of the distribution.
+    def sample(self, uniforms: list[float], accepted: int = 0) -> list[int]:
+        """Adds to each sequence the token that its random number, from 0 to 1, selects.
 
-        A lone sequence takes the logits that follow that many guesses.
+        A single sequence takes the logits that follow that many accepted draft tokens.
         """
         assert self._room > 0
-        self._draws[:] = draws
-        if guessed:
-            self._logits[0] = self._logits[guessed]
+        self._uniforms[:] = uniforms
+        if accepted:
+            self._logits[0] = self._logits[accepted]
         last = self._program + (len(self.weights.program) - 1) * STEP.itemsize
-        TEAM.run(self._job_address, last, 1)
+        THREAD_POOL.run(self._job_address, last, 1)
         self._room, self.lengths = self._room - 1, [length + 1 for length in self.lengths]
         return self._chosen.tolist()

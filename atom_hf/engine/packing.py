@@ -11,55 +11,59 @@ from atom_hf.engine.layout import (
     INT8,
     PANEL,
     PANEL_GROUP_BYTES,
-    TRIMMED,
+    COMPRESSED,
     padded,
     paired,
 )
-from atom_hf.engine.trimming import trim, trimmed_bytes
+from atom_hf.engine.compression import compress, compressed_bytes
 
-AT_ONCE = 8 * PANEL  # outputs; few enough to stay in cache
-
-
-def panel_bytes(form: int, depth: int) -> int:
-    if form == TRIMMED:
-        return trimmed_bytes(depth)
-    if form == INT8:
-        return depth // GROUP * PANEL_GROUP_BYTES
-    return depth * PANEL * (4 if form == FLOAT32 else 2)
+AT_ONCE = 8 * PANEL  # out_features; few enough to stay in cache
 
 
-def room_for(form: int, outputs: int, width: int) -> int:
+def panel_bytes(weight_format: int, in_features: int) -> int:
+    if weight_format == COMPRESSED:
+        return compressed_bytes(in_features)
+    if weight_format == INT8:
+        return in_features // GROUP * PANEL_GROUP_BYTES
+    return in_features * PANEL * (4 if weight_format == FLOAT32 else 2)
+
+
+def room_for(weight_format: int, out_features: int, columns: int) -> int:
     """The most bytes that `pack` writes."""
-    form = BFLOAT16 if form == TRIMMED else form
-    return padded(outputs, PANEL) // PANEL * panel_bytes(form, padded(width, GROUP))
+    weight_format = BFLOAT16 if weight_format == COMPRESSED else weight_format
+    return padded(out_features, PANEL) // PANEL * panel_bytes(weight_format, padded(columns, GROUP))
 
 
-def pack(matrices: Sequence[np.ndarray], form: int, target: np.ndarray) -> int:
-    """Two matrices take turns, panel by panel. Returns `form`, or bf16 if trimming fails."""
-    outputs, width = matrices[0].shape
-    depth, free = padded(width, GROUP), target
-    for row in range(0, outputs, AT_ONCE):
-        blocks = [_panels(matrix[row : row + AT_ONCE], depth) for matrix in matrices]
-        panels = np.stack(blocks, 1).reshape(-1, PANEL, depth) if len(blocks) > 1 else blocks[0]
-        data = trim(panels, width) if form == TRIMMED else _encode(panels, form)
-        if data is None:
+def pack(matrices: Sequence[np.ndarray], weight_format: int, target: np.ndarray) -> int:
+    """Two matrices are interleaved, panel by panel. Returns the format that it could use."""
+    out_features, columns = matrices[0].shape
+    in_features, free = padded(columns, GROUP), target
+    for row in range(0, out_features, AT_ONCE):
+        blocks = [_panels(matrix[row : row + AT_ONCE], in_features) for matrix in matrices]
+        panels = np.stack(blocks, 1).reshape(-1, PANEL, in_features)
+        if weight_format != COMPRESSED:
+            data = _encode(panels, weight_format)
+        elif (compressed := compress(panels, columns)) is not None:
+            data = compressed.ravel()
+        else:
             return pack(matrices, BFLOAT16, target)
-        free[: data.size], free = data.ravel(), free[data.size :]
-    return form
+        free[: data.size] = data
+        free = free[data.size :]
+    return weight_format
 
 
-def _panels(matrix: np.ndarray, depth: int) -> np.ndarray:
-    """[panels, PANEL, depth], filled out with zeros."""
-    missing = -len(matrix) % PANEL, depth - matrix.shape[1]
+def _panels(matrix: np.ndarray, in_features: int) -> np.ndarray:
+    """[panels, PANEL, in_features], filled out with zeros."""
+    missing = -len(matrix) % PANEL, in_features - matrix.shape[1]
     matrix = np.pad(matrix, [(0, count) for count in missing]) if any(missing) else matrix
-    return matrix.reshape(-1, PANEL, depth)
+    return matrix.reshape(-1, PANEL, in_features)
 
 
-def _encode(panels: np.ndarray, form: int) -> np.ndarray:
-    if form == BFLOAT16:
+def _encode(panels: np.ndarray, weight_format: int) -> np.ndarray:
+    if weight_format == BFLOAT16:
         return paired(panels.view(np.uint32) >> 16).ravel().view(np.uint8)
     groups = panels.transpose(0, 2, 1).reshape(-1, GROUP, PANEL)
-    return (quantise(groups) if form == INT8 else groups).ravel().view(np.uint8)
+    return (quantise(groups) if weight_format == INT8 else groups).ravel().view(np.uint8)
 
 
 def quantise(groups: np.ndarray) -> np.ndarray:

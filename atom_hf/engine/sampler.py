@@ -1,21 +1,19 @@
 """Chooses each row's next token as transformers' processors would, without sorting."""
 
-from typing import Any
-
 import numpy as np
 
+from atom_hf.engine.intrinsics import float_of_bits, floats, kernel, segment_at, words
 from atom_hf.engine.layers import SEGMENT_BYTES, VECTOR
 from atom_hf.engine.layout import PANEL
-from atom_hf.engine.machine import float_of_bits, floats, kernel, segment_at, words
 from atom_hf.engine.vectors import (
     exp,
-    first,
-    larger,
-    largest,
     load,
+    mask_tail,
+    maximum,
+    reduce_max,
+    reduce_sum,
     splat,
     store,
-    total,
     where_at_least,
 )
 
@@ -25,21 +23,23 @@ INFINITY_BITS = 0x7F800000
 
 
 @kernel
-def sample(job: Any, begin: int, end: int, scratch: int) -> None:
+def sample(job: np.record, begin: int, end: int, scratch: int) -> None:
     """Units are segments, which move on to the token chosen. If no logit is finite, it is -1."""
     for index in range(begin, end):
         segment = segment_at(job.segments + index * SEGMENT_BYTES)
-        logits = job.logits + 4 * index * job.logit_pitch
+        logits = job.logits + 4 * index * job.logit_stride
         segment.start += 1
         if job.repetition_penalty != 1:
-            _penalise(floats(logits), segment, np.float32(job.repetition_penalty), floats(scratch))
-        segment.chosen = _choose(job, logits, segment.draw, scratch)
+            _apply_repetition_penalty(logits, segment, np.float32(job.repetition_penalty), scratch)
+        segment.chosen = _choose(job, logits, segment.uniform, scratch)
         words(segment.tokens)[segment.start] = max(segment.chosen, 0)
 
 
 @kernel
-def _penalise(logits: Any, segment: Any, penalty: Any, before: Any) -> None:
-    tokens = words(segment.tokens)
+def _apply_repetition_penalty(
+    address: int, segment: np.record, penalty: np.float32, scratch: int
+) -> None:
+    logits, before, tokens = floats(address), floats(scratch), words(segment.tokens)
     for index in range(segment.start):  # read first, so that a repeated token counts once
         before[index] = logits[tokens[index]]
     for index in range(segment.start):
@@ -48,20 +48,21 @@ def _penalise(logits: Any, segment: Any, penalty: Any, before: Any) -> None:
 
 
 @kernel
-def _choose(job: Any, logits: int, draw: float, scratch: int) -> int:
-    span = 4 * (job.logit_pitch + BUCKETS)
+def _choose(job: np.record, logits: int, uniform: float, scratch: int) -> int:
+    """Top-k, then top-p (Holtzman et al. 2019, arXiv 1904.09751), then inverse-CDF sampling."""
+    span = 4 * (job.logit_stride + BUCKETS)
     values, weights, tokens = scratch, scratch + span, words(scratch + 2 * span)
     for at in range(0, BUCKETS, PANEL):
         store(values + 4 * at, splat(-np.inf))
         store(weights + 4 * at, splat(1.0))
     peaks, check = splat(-np.inf), splat(0.0)
-    for at in range(0, job.vocabulary, PANEL):
-        some = first(load(logits + 4 * at), job.vocabulary - at, -np.inf)
+    for at in range(0, job.vocab_size, PANEL):
+        some = mask_tail(load(logits + 4 * at), job.vocab_size - at, -np.inf)
         bucket = values + 4 * (at % BUCKETS)
-        store(bucket, larger(some, load(bucket)))
-        peaks, check = larger(some, peaks), check + larger(splat(0.0), some)
-    peak = largest(peaks)
-    if not (np.isfinite(peak) and total(check) >= 0):
+        store(bucket, maximum(some, load(bucket)))
+        peaks, check = maximum(some, peaks), check + maximum(splat(0.0), some)
+    peak = reduce_max(peaks)
+    if not (np.isfinite(peak) and reduce_sum(check) >= 0):
         return -1
 
     # The k-th largest of the buckets' peaks rules out all but a few more than k tokens.
@@ -69,9 +70,9 @@ def _choose(job: Any, logits: int, draw: float, scratch: int) -> int:
     if job.temperature and 0 < job.top_k <= BUCKETS:
         floor = max(floor, _threshold(values, weights, BUCKETS, job.top_k))
     count = 0
-    for at in range(0, job.vocabulary, PANEL):
-        if largest(load(logits + 4 * at)) >= floor:
-            for token in range(at, min(at + PANEL, job.vocabulary)):
+    for at in range(0, job.vocab_size, PANEL):
+        if reduce_max(load(logits + 4 * at)) >= floor:
+            for token in range(at, min(at + PANEL, job.vocab_size)):
                 floats(values)[count], tokens[count] = floats(logits)[token], token
                 count += floats(logits)[token] >= floor
     if not job.temperature:
@@ -89,7 +90,7 @@ def _choose(job: Any, logits: int, draw: float, scratch: int) -> int:
     if job.top_p < 1:
         wanted = max(job.top_p * _mass(values, weights, count, floor), 0.5)  # the peak weighs 1
         floor = max(floor, _threshold(values, weights, count, wanted))
-    left, chosen = draw * _mass(values, weights, count, floor), tokens[0]
+    left, chosen = uniform * _mass(values, weights, count, floor), tokens[0]
     for index in range(count):
         if floats(values)[index] >= floor and floats(weights)[index] > 0:
             left, chosen = left - floats(weights)[index], tokens[index]
@@ -99,16 +100,16 @@ def _choose(job: Any, logits: int, draw: float, scratch: int) -> int:
 
 
 @kernel
-def _mass(values: int, weights: int, count: int, floor: Any) -> float:
+def _mass(values: int, weights: int, count: int, floor: float) -> float:
     sums = splat(0.0)
     for at in range(0, 4 * count, VECTOR):
         sums = sums + where_at_least(load(values + at), floor, load(weights + at))
-    return total(sums)
+    return reduce_sum(sums)
 
 
 @kernel
-def _threshold(values: int, weights: int, count: int, wanted: float) -> Any:
-    """The highest floor that keeps the wanted weight. Floats are ordered as their bits are."""
+def _threshold(values: int, weights: int, count: int, wanted: float) -> float:
+    """The highest floor that keeps the wanted weight, by bisection on the floats' bits."""
     low, high = -INFINITY_BITS, INFINITY_BITS
     while high - low > 1:
         middle = (low + high) >> 1
@@ -118,5 +119,5 @@ def _threshold(values: int, weights: int, count: int, wanted: float) -> Any:
 
 
 @kernel
-def _ranked(rank: int) -> Any:
+def _ranked(rank: int) -> float:
     return float_of_bits(rank) if rank >= 0 else -float_of_bits(-rank)

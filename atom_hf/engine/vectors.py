@@ -1,15 +1,16 @@
-"""A type for PANEL floats in compiled code. LLVM fits it to the registers that the CPU has."""
+"""A SIMD type of PANEL floats for compiled code. LLVM fits it to the CPU's registers."""
 
 import math
 import operator
-from typing import Any
+from collections.abc import Callable
 
 from llvmlite import ir
 from numba import types
+from numba.core.datamodel import DataModelManager
 from numba.extending import models, overload, register_model
 
+from atom_hf.engine.intrinsics import F32, I8, I32, call, primitive, read, write
 from atom_hf.engine.layout import PANEL
-from atom_hf.engine.machine import F32, I8, I32, call, primitive, read, write
 
 FLOATS, WORDS, BYTES = (ir.VectorType(kind, PANEL) for kind in (F32, I32, I8))
 PAIRS = ir.VectorType(I32, PANEL // 2)  # of bf16
@@ -24,55 +25,55 @@ class VectorType(types.Type):
 
 @register_model(VectorType)
 class _Model(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: Any) -> None:
+    def __init__(self, manager: DataModelManager, kind: VectorType) -> None:
         super().__init__(manager, kind, FLOATS)
 
 
 Vector, Float, Integer = VectorType(), types.float32, types.int64
 
 
-def broadcast(builder: Any, value: Any, lanes: int = PANEL) -> Any:
+def broadcast(builder: ir.IRBuilder, value: ir.Value, lanes: int = PANEL) -> ir.Value:
     one = builder.insert_element(ir.VectorType(value.type, 1)(None), value, I32(0))
     return builder.shuffle_vector(one, one, ir.VectorType(I32, lanes)(None))
 
 
-def joined(builder: Any, parts: list[Any]) -> Any:
+def joined(builder: ir.IRBuilder, parts: list[ir.Value]) -> ir.Value:
     while len(parts) > 1:
         mask = ir.VectorType(I32, lanes := 2 * parts[0].type.count)(list(range(lanes)))
         parts = [builder.shuffle_vector(*parts[n : n + 2], mask) for n in range(0, len(parts), 2)]
     return parts[0]
 
 
-def _halved(builder: Any, vector: Any) -> list[Any]:
+def _halved(builder: ir.IRBuilder, vector: ir.Value) -> list[ir.Value]:
     lanes = vector.type.count // 2
     masks = [ir.VectorType(I32, lanes)(list(range(n, n + lanes))) for n in (0, lanes)]
     return [builder.shuffle_vector(vector, vector, mask) for mask in masks]
 
 
-def widen(builder: Any, pairs: Any) -> Any:
+def widen(builder: ir.IRBuilder, pairs: ir.Value) -> ir.Value:
     halves = [builder.shl(pairs, PAIRS(16)), builder.and_(pairs, PAIRS(HIGH))]
     return builder.bitcast(joined(builder, halves), FLOATS)
 
 
-def _larger(builder: Any, a: Any, b: Any) -> Any:
+def _maximum(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
-def _rounded(builder: Any, vector: Any) -> Any:
+def _rounded(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
     return call(builder, f"llvm.rint.v{PANEL}f32", FLOATS, vector)
 
 
-def _integers(builder: Any, whole: Any) -> Any:
+def _integers(builder: ir.IRBuilder, whole: ir.Value) -> ir.Value:
     return builder.fptosi(whole, WORDS)
 
 
 splat = primitive(Vector, Float)(broadcast)
-larger = primitive(Vector, Vector, Vector)(_larger)
+maximum = primitive(Vector, Vector, Vector)(_maximum)
 load = primitive(Vector, Integer)(lambda builder, address: read(builder, FLOATS, address))
 store = primitive(types.void, Integer, Vector)(lambda builder, to, value: write(builder, value, to))
 
 
-def _define(symbol: Any, instruction: str) -> None:
+def _overload_operator(symbol: Callable[..., object], instruction: str) -> None:
     apply = primitive(Vector, Vector, Vector)(
         lambda builder, a, b: getattr(builder, instruction)(a, b, flags=FUSED)
     )
@@ -82,30 +83,29 @@ def _define(symbol: Any, instruction: str) -> None:
         return (lambda a, b: apply(a, b)) if a == b == Vector else None
 
 
-for _symbol, _instruction in (
-    ("add", "fadd"),
-    ("sub", "fsub"),
-    ("mul", "fmul"),
-    ("truediv", "fdiv"),
-):
-    _define(getattr(operator, _symbol), _instruction)
+_overload_operator(operator.add, "fadd")
+_overload_operator(operator.sub, "fsub")
+_overload_operator(operator.mul, "fmul")
+_overload_operator(operator.truediv, "fdiv")
 
 
 @primitive(Float, Vector)
-def total(builder: Any, vector: Any) -> Any:
+def reduce_sum(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
     name = f"llvm.vector.reduce.fadd.v{PANEL}f32"
     return call(builder, name, F32, F32(-0.0), vector, fastmath=("reassoc",))
 
 
 @primitive(Float, Vector)
-def largest(builder: Any, vector: Any) -> Any:
+def reduce_max(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
     while vector.type.count > 1:
-        vector = _larger(builder, *_halved(builder, vector))
+        vector = _maximum(builder, *_halved(builder, vector))
     return builder.extract_element(vector, I32(0))
 
 
 @primitive(Vector, Vector, Integer, Float)
-def first(builder: Any, vector: Any, count: Any, filler: Any) -> Any:
+def mask_tail(
+    builder: ir.IRBuilder, vector: ir.Value, count: ir.Value, filler: ir.Value
+) -> ir.Value:
     """The first `count` lanes, and the filler in the others."""
     limit = broadcast(builder, builder.trunc(count, I32))
     kept = builder.icmp_signed("<", WORDS(list(range(PANEL))), limit)
@@ -113,15 +113,17 @@ def first(builder: Any, vector: Any, count: Any, filler: Any) -> Any:
 
 
 @primitive(Vector, Vector, Float, Vector)
-def where_at_least(builder: Any, vector: Any, floor: Any, chosen: Any) -> Any:
+def where_at_least(
+    builder: ir.IRBuilder, vector: ir.Value, floor: ir.Value, chosen: ir.Value
+) -> ir.Value:
     """`chosen` in the lanes where the vector reaches the floor, and 0 in the others."""
     kept = builder.fcmp_ordered(">=", vector, broadcast(builder, floor))
     return builder.select(kept, chosen, FLOATS(None))
 
 
 @primitive(Vector, Vector)
-def exp(builder: Any, x: Any) -> Any:
-    """Within two units in the last place. Below -60 it is 0, which keeps denormals away."""
+def exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """Cody-Waite range reduction and a Taylor series, within 2 ulp. Below -60 it is 0."""
     kept = builder.fcmp_unordered(">", x, FLOATS(-60.0))
     x = builder.select(builder.fcmp_ordered(">", x, FLOATS(60.0)), FLOATS(60.0), x)
     power = _rounded(builder, builder.fmul(x, FLOATS(1 / math.log(2))))
@@ -137,7 +139,7 @@ def exp(builder: Any, x: Any) -> Any:
 
 
 @primitive(Vector, Integer, Vector)
-def store_int8(builder: Any, address: Any, vector: Any) -> Any:
+def store_int8(builder: ir.IRBuilder, address: ir.Value, vector: ir.Value) -> ir.Value:
     """Returns the whole numbers that it stored."""
     whole = _rounded(builder, vector)
     write(builder, builder.trunc(_integers(builder, whole), BYTES), address)
@@ -145,12 +147,12 @@ def store_int8(builder: Any, address: Any, vector: Any) -> Any:
 
 
 @primitive(Vector, Vector)
-def nearest_bfloat16(builder: Any, vector: Any) -> Any:
+def nearest_bfloat16(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
     bits = builder.add(builder.bitcast(vector, WORDS), WORDS(0x8000))
     return builder.bitcast(builder.and_(bits, WORDS(HIGH)), FLOATS)
 
 
 @primitive(types.void, Integer, Vector)
-def store_pairs(builder: Any, address: Any, bfloats: Any) -> None:
+def store_pairs(builder: ir.IRBuilder, address: ir.Value, bfloats: ir.Value) -> None:
     low, high = _halved(builder, builder.bitcast(bfloats, WORDS))
     write(builder, builder.or_(builder.lshr(low, PAIRS(16)), high), address)

@@ -10,10 +10,10 @@ from torch.nn.functional import scaled_dot_product_attention
 QUERY_BLOCK = 128
 # Up to this length the backward pass reuses the probabilities. Past it they would outweigh
 # every other activation, so it computes them again.
-KEPT_LENGTH = 512
+MAX_SAVED_LENGTH = 512
 
 
-class Sequences:
+class PackedLayout:
     """Where each sequence of a packed batch lies."""
 
     def __init__(self, positions: Tensor) -> None:
@@ -21,40 +21,42 @@ class Sequences:
         bounds = starts.nonzero().flatten()
         self.lengths: list[int] = bounds.diff(append=bounds.new_tensor([len(positions)])).tolist()
         # Each token's place in a right-padded [sequences, longest] grid.
-        self.places = (starts.cumsum(0) - 1) * max(self.lengths) + positions
+        self.padded_index = (starts.cumsum(0) - 1) * max(self.lengths) + positions
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, batch: Sequences, dropout: float) -> Tensor:
-    """[tokens, heads, head width] in and out. Keys and values may have fewer heads."""
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, layout: PackedLayout, dropout: float
+) -> Tensor:
+    """[tokens, num_heads, head_dim] in and out. Keys and values may have fewer heads (GQA)."""
     if query.device.type == "cpu" and not dropout:
-        return _BlockedAttention.apply(query, key, value, batch.lengths)
-    return fused_attention(query, key, value, batch, dropout)
+        return _BlockedAttention.apply(query, key, value, layout.lengths)
+    return fused_attention(query, key, value, layout, dropout)
 
 
 def fused_attention(
-    query: Tensor, key: Tensor, value: Tensor, batch: Sequences, dropout: float
+    query: Tensor, key: Tensor, value: Tensor, layout: PackedLayout, dropout: float
 ) -> Tensor:
-    """One call to torch's kernel. Causality hides right padding, so no mask is needed."""
-    count, longest = len(batch.lengths), max(batch.lengths)
+    """One call to torch's SDPA. Causality hides right padding, so no mask is needed."""
+    count, longest = len(layout.lengths), max(layout.lengths)
     ragged = count * longest != len(query)
 
-    def grid(tensor: Tensor) -> Tensor:
+    def padded(tensor: Tensor) -> Tensor:
         if (groups := query.shape[1] // tensor.shape[1]) > 1:
             tensor = tensor.repeat_interleave(groups, dim=1)
         if ragged:
             empty = tensor.new_zeros(count * longest, *tensor.shape[1:])
-            tensor = empty.index_copy(0, batch.places, tensor)
+            tensor = empty.index_copy(0, layout.padded_index, tensor)
         return tensor.unflatten(0, (count, longest)).transpose(1, 2)
 
-    mixed = scaled_dot_product_attention(
-        grid(query), grid(key), grid(value), dropout_p=dropout, is_causal=True
+    output = scaled_dot_product_attention(
+        padded(query), padded(key), padded(value), dropout_p=dropout, is_causal=True
     )
-    mixed = mixed.transpose(1, 2).flatten(0, 1)
-    return mixed[batch.places] if ragged else mixed
+    output = output.transpose(1, 2).flatten(0, 1)
+    return output[layout.padded_index] if ragged else output
 
 
 class _BlockedAttention(torch.autograd.Function):
-    """Attention as batched matrix products, which on a CPU beat torch's fused kernel.
+    """Block-causal attention as batched matrix products, which on a CPU beat torch's SDPA.
 
     A block of queries meets only the keys up to its end, which skips most of the masked half.
     """
@@ -62,16 +64,16 @@ class _BlockedAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, lengths: list[int]) -> Tensor:
         output = torch.empty_like(query)
-        ctx.runs, ctx.key_shape = _runs(lengths, key.shape[1]), key.shape
+        ctx.buckets, ctx.key_shape = _buckets(lengths, key.shape[1]), key.shape
         saved: list[Tensor | None] = []
-        for run in ctx.runs:
-            queries = run.gather(query) * query.shape[-1] ** -0.5
-            keys, values = run.gather(key), run.gather(value)
+        for bucket in ctx.buckets:
+            queries = bucket.gather(query) * query.shape[-1] ** -0.5
+            keys, values = bucket.gather(key), bucket.gather(value)
             saved += queries, keys, values
-            for start, end in run.blocks:
-                weights = _probabilities(queries[:, start:end], _first(keys, end))
-                run.scatter(output, start, end, weights @ _first(values, end))
-                saved.append(weights if run.length <= KEPT_LENGTH else None)
+            for start, end in bucket.blocks:
+                weights = _probabilities(queries[:, start:end], _prefix(keys, end))
+                bucket.scatter(output, start, end, weights @ _prefix(values, end))
+                saved.append(weights if bucket.length <= MAX_SAVED_LENGTH else None)
         ctx.save_for_backward(*saved)
         return output
 
@@ -81,43 +83,43 @@ class _BlockedAttention(torch.autograd.Function):
         query_grad = torch.empty_like(output_grad)
         key_grad, value_grad = (output_grad.new_empty(ctx.key_shape) for _ in range(2))
         saved = iter(ctx.saved_tensors)
-        for run in ctx.runs:
+        for bucket in ctx.buckets:
             queries, keys, values = islice(saved, 3)
-            grads = run.gather(output_grad)
-            for start, end in run.blocks:
-                block, seen = queries[:, start:end].contiguous(), _first(keys, end)
+            grads = bucket.gather(output_grad)
+            for start, end in bucket.blocks:
+                block, seen = queries[:, start:end].contiguous(), _prefix(keys, end)
                 if (weights := next(saved)) is None:
                     weights = _probabilities(block, seen)
                 block, grad = block.flatten(1, 2), grads[:, start:end].contiguous().flatten(1, 2)
                 score_grad = torch.ops.aten._softmax_backward_data(
-                    grad @ _first(values, end).mT, weights, -1, weights.dtype
+                    grad @ _prefix(values, end).mT, weights, -1, weights.dtype
                 )
-                run.scatter(query_grad, start, end, score_grad @ seen)
-                if end == run.length:
+                bucket.scatter(query_grad, start, end, score_grad @ seen)
+                if end == bucket.length:
                     key_sum, value_sum = score_grad.mT @ block, weights.mT @ grad
                 else:
                     key_sum[:, :end] += score_grad.mT @ block
                     value_sum[:, :end] += weights.mT @ grad
-            run.scatter(key_grad, 0, run.length, key_sum)
-            run.scatter(value_grad, 0, run.length, value_sum)
+            bucket.scatter(key_grad, 0, bucket.length, key_sum)
+            bucket.scatter(value_grad, 0, bucket.length, value_sum)
         return query_grad.mul_(query_grad.shape[-1] ** -0.5), key_grad, value_grad, None
 
 
-class _Run:
+class _Bucket:
     """Neighbouring sequences of one length, which share their matrix products."""
 
-    def __init__(self, offset: int, count: int, length: int, key_heads: int) -> None:
+    def __init__(self, offset: int, count: int, length: int, num_kv_heads: int) -> None:
         self.tokens = slice(offset, offset + count * length)
-        self.count, self.length, self.key_heads = count, length, key_heads
+        self.count, self.length, self.num_kv_heads = count, length, num_kv_heads
         starts = reversed(range(0, length, QUERY_BLOCK))  # the first block meets every key
         self.blocks = [(start, min(start + QUERY_BLOCK, length)) for start in starts]
 
     def _by_head(self, tensor: Tensor) -> Tensor:
-        shape = (self.count, self.length, self.key_heads, -1, tensor.shape[-1])
+        shape = (self.count, self.length, self.num_kv_heads, -1, tensor.shape[-1])
         return tensor[self.tokens].reshape(shape).transpose(1, 2)
 
     def gather(self, tensor: Tensor) -> Tensor:
-        """[sequences * key heads, length, heads per key head, head width]"""
+        """[sequences * num_kv_heads, length, query heads per KV head, head_dim]"""
         return self._by_head(tensor).contiguous().flatten(0, 1)
 
     def scatter(self, tensor: Tensor, start: int, end: int, block: Tensor) -> None:
@@ -125,21 +127,21 @@ class _Run:
         target.copy_(block.view(target.shape))
 
 
-def _runs(lengths: list[int], key_heads: int) -> list[_Run]:
-    runs, offset = [], 0
-    for length, equal in groupby(lengths):
-        runs.append(_Run(offset, len(list(equal)), length, key_heads))
-        offset = runs[-1].tokens.stop
-    return runs
+def _buckets(lengths: list[int], num_kv_heads: int) -> list[_Bucket]:
+    buckets, offset = [], 0
+    for length, sequences in groupby(lengths):
+        buckets.append(_Bucket(offset, len(list(sequences)), length, num_kv_heads))
+        offset = buckets[-1].tokens.stop
+    return buckets
 
 
-def _first(gathered: Tensor, end: int) -> Tensor:
+def _prefix(gathered: Tensor, end: int) -> Tensor:
     # Copied here, because torch would copy a slice after transposing it, a value at a time.
     return gathered[:, :end, 0].contiguous()
 
 
 def _probabilities(queries: Tensor, keys: Tensor) -> Tensor:
-    """How the last `rows` positions weigh the keys: [batch, rows * heads per key head, keys]."""
+    """Attention weights of the last `rows` positions: [batch, rows * heads per KV head, keys]."""
     batch, rows, groups, _ = queries.shape
     scores = queries.flatten(1, 2) @ keys.mT
     future = scores.new_full((rows, rows), -torch.inf).triu_(1)

@@ -9,30 +9,33 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from transformers import LlamaForCausalLM
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
-from atom_hf.hardware import processes
-from atom_hf.packed.attention import Sequences, attend
+from atom_hf.architecture import require_llama
+from atom_hf.packed.attention import PackedLayout, attend
 from atom_hf.packed.loss import summed_loss
 
 IGNORED = -100
-# What the backward pass computes again instead of keeping. With "cheap", which is all but the
-# matrix products, about half of the activations stay; with "layers", a tenth.
-Recompute = Literal["nothing", "cheap", "layers"]
+# Activation recomputation. "layers" keeps only each layer's input (gradient checkpointing, Chen et
+# al. 2016, arXiv 1604.06174). "selective" also keeps what matrix products and attention give,
+# which is about half of the activations (after Korthikanti et al. 2022, arXiv 2205.05198).
+Recompute = Literal["nothing", "selective", "layers"]
 
 
 class PackedForward:
     """Stands in for a Llama's `forward`, taking the batches of `collate` and returning the loss."""
 
     def __init__(
-        self, model: Any, compiled: bool = False, recompute: Recompute = "nothing"
+        self, model: LlamaForCausalLM, compiled: bool = False, recompute: Recompute = "nothing"
     ) -> None:
+        require_llama(model)
         self.model, self.recompute = model, recompute
-        self.gradients: dict[Tensor, Tensor] = {}
         # Half a layer at a time: every layer shares the two graphs, so they compile in seconds.
-        halves = _HALVES_RECOMPUTED if recompute == "cheap" else _HALVES
-        self.learning = tuple(map(_compile, halves)) if compiled else halves
+        halves = _HALVES_RECOMPUTED if recompute == "selective" else _HALVES
+        self.training_halves = tuple(map(_compile, halves)) if compiled else halves
 
     def __call__(
         self,
@@ -40,53 +43,40 @@ class PackedForward:
         position_ids: Tensor,
         labels: Tensor,
         num_items_in_batch: Tensor | int | None = None,
-        stressed: Tensor | None = None,
-        word_weight: float = 1,
-        **unused: Any,
+        weighted: Tensor | None = None,
+        loss_weight: float = 1,
+        **unused: object,
     ) -> dict[str, Tensor]:
         targets = labels[0, 1:]
         wanted = (targets != IGNORED).nonzero().flatten()
-        head, lean = self.model.lm_head.weight, self.recompute != "nothing"
-        if lean and torch.is_grad_enabled():
-            self._place_gradients()
+        head, targets = self.model.lm_head.weight, targets[wanted]
         hidden = self.hidden_states(input_ids[0], position_ids[0], wanted)
         count = len(wanted) if num_items_in_batch is None else num_items_in_batch
-        # The Trainer multiplies the loss by the processes, whose gradients are then averaged.
-        scale = processes() / max(1, int(count)) if lean else 0
-        total = summed_loss(hidden, head, targets[wanted], scale)
-        if stressed is not None and (chosen := stressed[0, 1:][wanted]).any():
-            extra = (word_weight - 1) * summed_loss(hidden[chosen], head, targets[wanted][chosen])
+        total = summed_loss(hidden, head, targets)
+        if weighted is not None and (chosen := weighted[0, 1:][wanted]).any():
+            extra = (loss_weight - 1) * summed_loss(hidden[chosen], head, targets[chosen])
             total = total + (extra - extra.detach())  # in the gradient, and not in the logged loss
         return {"loss": total / count}
 
     def hidden_states(self, ids: Tensor, positions: Tensor, wanted: Tensor) -> Tensor:
-        """What the head sees at the wanted tokens: [wanted, width]."""
+        """What the head sees at the wanted tokens: [wanted, hidden_size]."""
         decoder = self.model.model
         hidden = self._embed(ids)
-        # [tokens, 1, half a head]: the library repeats each angle for the other half.
-        cos, sin = (
-            table[0, :, None].chunk(2, -1)[0].contiguous()
-            for table in decoder.rotary_emb(hidden, positions[None])
-        )
-        batch = Sequences(positions)
+        cos, sin = decoder.rotary_emb(hidden, positions[None])
+        # [tokens, 1, head_dim / 2]: the library repeats each angle for the other half.
+        half = cos.shape[-1] // 2
+        cos, sin = cos[0, :, None, :half].contiguous(), sin[0, :, None, :half].contiguous()
+        layout = PackedLayout(positions)
+        layers = decoder.layers[: self.model.config.num_hidden_layers]
         # Nothing reads the last layer's output at the other tokens, so most of that layer skips
         # them, where they are enough to repay the copy.
-        early = len(wanted) < 0.9 * len(ids)
-        for layer in decoder.layers:
-            keep = wanted if early and layer is decoder.layers[-1] else None
-            run: Callable[..., Tensor] = partial(self._layer, layer, cos, sin, batch, keep)
-            hidden = _recomputed(run, hidden) if self.recompute == "layers" else run(hidden)
+        drop_early = len(wanted) < 0.9 * len(ids)
+        for layer in layers:
+            keep = wanted if drop_early and layer is layers[-1] else None
+            run: Callable[..., Tensor] = partial(self._layer, layer, cos, sin, layout, keep)
+            hidden = _checkpoint(run, hidden) if self.recompute == "layers" else run(hidden)
             torch.clear_autocast_cache()  # no other layer has a use for these weights' casts
-        return decoder.norm(hidden if early else hidden[wanted])
-
-    def _place_gradients(self) -> None:
-        # Made anew in each backward pass, they would lie among the activations and split up the
-        # memory that the next pass needs.
-        for weight in self.model.parameters():
-            if weight.requires_grad and weight.grad is None:
-                if weight not in self.gradients:
-                    self.gradients[weight] = torch.empty_like(weight)
-                weight.grad = self.gradients[weight].zero_()
+        return decoder.norm(hidden if drop_early else hidden[wanted])
 
     def _embed(self, ids: Tensor) -> Tensor:
         # A tied table has a dense gradient from the head, to which these few rows are added.
@@ -99,39 +89,41 @@ class PackedForward:
 
     def _layer(
         self,
-        layer: Any,
+        layer: LlamaDecoderLayer,
         cos: Tensor,
         sin: Tensor,
-        batch: Sequences,
+        layout: PackedLayout,
         keep: Tensor | None,
         hidden: Tensor,
     ) -> Tensor:
         # Evaluation is too short to repay graphs of its own.
-        before, after = self.learning if torch.is_grad_enabled() else _HALVES
+        before, after = self.training_halves if torch.is_grad_enabled() else _HALVES
         query, key, value = before(layer, hidden, cos, sin)
         dropout = layer.self_attn.attention_dropout if layer.training else 0.0
-        mixed = attend(query, key, value, batch, dropout).flatten(1)
+        attended = attend(query, key, value, layout, dropout).flatten(1)
         if keep is not None:
-            hidden, mixed = hidden[keep], mixed[keep]
-        return after(layer, hidden, mixed)
+            hidden, attended = hidden[keep], attended[keep]
+        return after(layer, hidden, attended)
 
 
-def _before_attention(layer: Any, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+def _before_attention(
+    layer: LlamaDecoderLayer, hidden: Tensor, cos: Tensor, sin: Tensor
+) -> tuple[Tensor, ...]:
     attention = layer.self_attn
     normed = _normalise(layer.input_layernorm, hidden)
     query, key, value = (
         project(normed).unflatten(-1, (-1, attention.head_dim))
         for project in (attention.q_proj, attention.k_proj, attention.v_proj)
     )
-    return _rotate(query, cos, sin), _rotate(key, cos, sin), value
+    return _apply_rope(query, cos, sin), _apply_rope(key, cos, sin), value
 
 
-def _after_attention(layer: Any, hidden: Tensor, mixed: Tensor) -> Tensor:
-    hidden = hidden + layer.self_attn.o_proj(mixed)
+def _after_attention(layer: LlamaDecoderLayer, hidden: Tensor, attended: Tensor) -> Tensor:
+    hidden = hidden + layer.self_attn.o_proj(attended)
     return hidden + layer.mlp(_normalise(layer.post_attention_layernorm, hidden))
 
 
-def _normalise(norm: Any, hidden: Tensor) -> Tensor:
+def _normalise(norm: nn.Module, hidden: Tensor) -> Tensor:
     # Cast here, once, or autocast would do it again for each projection.
     device = hidden.device.type
     normed: Tensor = norm(hidden)
@@ -140,32 +132,38 @@ def _normalise(norm: Any, hidden: Tensor) -> Tensor:
     )
 
 
-def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def _apply_rope(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotary position embedding (Su et al. 2021, arXiv 2104.09864)."""
     first, second = heads.chunk(2, -1)
     halves = (first * cos - second * sin, second * cos + first * sin)
     return torch.cat([half.to(heads.dtype) for half in halves], -1)
 
 
-_recomputed = partial(checkpoint, use_reentrant=False)
-_keep_products = partial(
+_checkpoint = partial(checkpoint, use_reentrant=False)
+_save_matmuls = partial(
     create_selective_checkpoint_contexts, [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
 )
 _HALVES: tuple[Callable[..., Any], ...] = _before_attention, _after_attention
-_HALVES_RECOMPUTED = tuple(
-    partial(_recomputed, half, context_fn=_keep_products) for half in _HALVES
-)
+_HALVES_RECOMPUTED = tuple(partial(_checkpoint, half, context_fn=_save_matmuls) for half in _HALVES)
 
 
 def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compiles once for any number of tokens, which is each tensor's first dimension."""
-    # It would warn of operations in place within a recomputed function. Ours have none.
-    logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)
     compiled = torch.compile(function)
+    torch_logger = logging.getLogger("torch._higher_order_ops.wrap")
+
+    def is_relevant(record: logging.LogRecord) -> bool:
+        # It warns of in-place operations in any selectively recomputed function. Ours have none.
+        return "in-place" not in record.getMessage()
 
     def call(*arguments: Any) -> Any:
         for argument in arguments:
             if isinstance(argument, Tensor):
                 torch._dynamo.maybe_mark_dynamic(argument, 0)
-        return compiled(*arguments)
+        torch_logger.addFilter(is_relevant)
+        try:
+            return compiled(*arguments)
+        finally:
+            torch_logger.removeFilter(is_relevant)
 
     return call

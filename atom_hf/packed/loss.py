@@ -1,30 +1,26 @@
-"""The head and its cross-entropy in one pass, a chunk of tokens at a time."""
+"""Fused linear cross-entropy: the LM head and its loss in one pass, a chunk of tokens at a time.
 
-import math
+The method is Liger Kernel's (Hsu et al. 2024, arXiv 2410.10989).
+"""
+
 from typing import Any
 
 import torch
 from torch import Tensor
 
-SLICE = 2048  # rows of the head; on a CPU, adding across dtypes makes a temporary copy
+HEAD_ROWS_AT_ONCE = 2048  # on a CPU, adding across dtypes makes a temporary copy
 
 
-def summed_loss(hidden: Tensor, head: Tensor, targets: Tensor, scale: float = 0) -> Tensor:
-    """The summed cross-entropy of `hidden @ head.T`, which is never held whole.
-
-    Given the `scale` that the backward pass is likely to bring, it adds to a gradient that the head
-    already has at once, and needs no second one. The backward pass must then follow.
-    """
+def summed_loss(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+    """The summed cross-entropy of the logits `hidden @ head.T`, which are never held whole."""
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.dtype
     if not torch.is_grad_enabled():
-        return _through_head(hidden, head.to(dtype), targets)
-    if scale and head.grad is not None:
-        return _LeanHeadLoss.apply(hidden, head, targets, dtype, scale)
-    return _HeadLoss.apply(hidden, head, targets, dtype)
+        return _chunked_loss(hidden, head.to(dtype), targets)
+    return _LinearCrossEntropy.apply(hidden, head, targets, dtype)
 
 
-class _HeadLoss(torch.autograd.Function):
+class _LinearCrossEntropy(torch.autograd.Function):
     """Takes each chunk's gradients while its logits are at hand; backward only scales them."""
 
     @staticmethod
@@ -33,62 +29,44 @@ class _HeadLoss(torch.autograd.Function):
     ) -> Tensor:
         head_grad = torch.zeros_like(head) if head.requires_grad else None
         ctx.gradients = torch.empty_like(hidden), head_grad
-        return _through_head(hidden, head.to(dtype), targets, *ctx.gradients)
+        return _chunked_loss(hidden, head.to(dtype), targets, *ctx.gradients)
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, ctx.gradients = ctx.gradients, None
-        return *(None if grad is None else grad.mul_(scale) for grad in gradients), None, None
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+        hidden_grad, head_grad = ctx.gradients
+        del ctx.gradients  # so that autograd takes them over without a copy
+        if head_grad is not None:
+            head_grad.mul_(scale)
+        return hidden_grad.mul_(scale), head_grad, None, None
 
 
-class _LeanHeadLoss(torch.autograd.Function):
-    """Adds straight to `head.grad`. If the scale turns out otherwise, backward adds the rest."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, dtype: torch.dtype, scale: float
-    ) -> Tensor:
-        hidden_grad = torch.empty_like(hidden)
-        ctx.save_for_backward(hidden, head, targets, hidden_grad)
-        ctx.dtype, ctx.scale = dtype, scale
-        return _through_head(hidden, head.to(dtype), targets, hidden_grad, head.grad, scale)
-
-    @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, head, targets, hidden_grad = ctx.saved_tensors
-        if not math.isclose(scale.item(), ctx.scale, rel_tol=1e-6):  # as in fp16
-            rest = scale.item() - ctx.scale
-            _through_head(hidden, head.to(ctx.dtype), targets, None, head.grad, rest)
-        return hidden_grad * scale, None, None, None, None
-
-
-def _through_head(
+def _chunked_loss(
     hidden: Tensor,
-    weight: Tensor,
+    head: Tensor,
     targets: Tensor,
     hidden_grad: Tensor | None = None,
     head_grad: Tensor | None = None,
-    head_scale: float = 1,
 ) -> Tensor:
     """The summed loss. It fills `hidden_grad` and adds to `head_grad`, where they are given."""
     # On a CPU, few enough logits to stay in cache; on a GPU, enough to fill it.
-    rows = max(256, 2**22 // len(weight)) if hidden.is_cpu else 2048
-    total = weight.new_zeros((), dtype=torch.float32)
-    room = weight.new_empty(min(rows, len(hidden)), len(weight))
+    rows = max(256, 2**22 // len(head)) if hidden.is_cpu else 2048
+    total = head.new_zeros((), dtype=torch.float32)
+    buffer = head.new_empty(min(rows, len(hidden)), len(head))
     for start in range(0, len(hidden), rows):
-        chunk = hidden[start : start + rows].to(weight.dtype)
-        logits = torch.mm(chunk, weight.T, out=room[: len(chunk)])
-        losses, gradient = _score(logits, targets[start : start + rows])
+        chunk = hidden[start : start + rows].to(head.dtype)
+        logits = torch.mm(chunk, head.T, out=buffer[: len(chunk)])
+        losses, logits_grad = _cross_entropy(logits, targets[start : start + rows])
         total += losses.sum()
         if hidden_grad is not None:
-            hidden_grad[start : start + rows] = gradient @ weight
+            hidden_grad[start : start + rows] = logits_grad @ head
         if head_grad is not None:
-            for part, columns in zip(head_grad.split(SLICE), gradient.split(SLICE, 1), strict=True):
-                part.add_(columns.T @ chunk, alpha=head_scale)
+            for first in range(0, len(head), HEAD_ROWS_AT_ONCE):
+                part = slice(first, first + HEAD_ROWS_AT_ONCE)
+                head_grad[part].add_(logits_grad[:, part].T @ chunk)
     return total
 
 
-def _score(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def _cross_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Each token's loss, and its gradient with respect to the logits, which it may overwrite.
 
     Torch's softmax works in fp32 a row at a time. On a CPU it is several times faster than the

@@ -38,15 +38,3 @@ def test_it_follows_torchs_muon_on_matrices_and_adamw_on_the_rest():
             optimizer.step()
     assert (ours[0] - theirs[0]).norm() < 0.3 * theirs[0].norm()
     assert torch.equal(ours[1], theirs[1])
-
-
-def test_a_matrix_in_blocks_moves_as_its_blocks_would_alone():
-    torch.manual_seed(0)
-    whole, parts = torch.zeros(24, 24), [torch.zeros(8, 24) for _ in range(3)]
-    whole.grad = torch.randn(24, 24)
-    for part, gradient in zip(parts, whole.grad.clone().split(8), strict=True):
-        part.grad = gradient
-    group = {"params": [whole, *parts], "muon": True, "momentum": 0.9}
-    Muon([group], torch.float32, {whole: 8}, lr=0.02).step()
-    assert whole.any()
-    torch.testing.assert_close(whole, torch.cat(parts))

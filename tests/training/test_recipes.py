@@ -47,14 +47,7 @@ def test_a_shorter_horizon_keeps_the_mixtures_proportions():
     assert budgets == [880_000, 50_000, 60_000, 10_000]
 
 
-@pytest.mark.parametrize("recipe", ["atom-sft", "horizon", "smollm2-tinystories"])
-def test_the_cards_recipes_keep_fp32_moments_however_large_the_model(monkeypatch, recipe):
-    monkeypatch.setattr(hardware, "micro_batch_tokens", lambda *given: 100)
-    _, plan = planned("sft" if "sft" in recipe else "pretrain", recipe, 10**5, 128, "--bf16")
-    assert (plan.recompute, plan.lean_moments) == ("cheap", False)
-
-
-@pytest.mark.parametrize(("room", "way"), [(1024, "nothing"), (600, "cheap"), (500, "layers")])
+@pytest.mark.parametrize(("room", "way"), [(1024, "nothing"), (600, "selective"), (500, "layers")])
 def test_more_is_recomputed_as_a_sequence_outgrows_its_room(monkeypatch, room, way):
     monkeypatch.setattr(hardware, "micro_batch_tokens", lambda *given: room)
     assert planned("pretrain", "smollm2-tinystories", 10**5, 1024)[1].recompute == way
@@ -125,8 +118,6 @@ def test_a_long_run_is_compiled_only_where_there_is_a_compiler(monkeypatch):
         (["--lr_scheduler_kwargs", '{"speed": 1}'], "--lr_scheduler_kwargs cannot be used"),
         (["--optim", "adamw_bnb_8bit"], "--optim or its settings"),
         (["--adam_beta1", "2"], "beta"),
-        (["--moments", "bf16", "--adam_beta2", "0.999"], "betas up to 0.98"),
-        (["--moments", "bf16", "--optimizer", "muon"], "needs plain AdamW"),
         (["--seed", "-1"], "--seed must be"),
         (["--encoding", "hex"], "--encoding hex"),
         (["--data", "{path: 5}"], "path cannot be 5"),

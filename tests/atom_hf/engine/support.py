@@ -7,16 +7,16 @@ import transformers as hf
 from benchmarks.accuracy import batch_of
 
 
-def trimming():
+def compressing():
     """Has even a small model's bf16 weights held in 12 bits."""
-    return patch("atom_hf.engine.weights.TRIMMED_FROM", 0)
+    return patch("atom_hf.engine.weights.COMPRESSED_FROM", 0)
 
 
-def random_llama(heads=6, key_heads=2, head_width=12, width=72, mlp=100, **more):
+def random_llama(heads=6, num_kv_heads=2, head_dim=12, width=72, mlp=100, **more):
     torch.manual_seed(0)
     config = hf.LlamaConfig(
         hidden_size=width, intermediate_size=mlp, num_hidden_layers=2, num_attention_heads=heads,
-        num_key_value_heads=key_heads, head_dim=head_width, vocab_size=301, initializer_range=0.1,
+        num_key_value_heads=num_kv_heads, head_dim=head_dim, vocab_size=301, initializer_range=0.1,
         max_position_embeddings=300, **more,
     )  # fmt: skip
     model = hf.LlamaForCausalLM(config).eval().requires_grad_(False)

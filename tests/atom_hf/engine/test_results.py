@@ -13,15 +13,15 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from atom_hf import AtomError
-from atom_hf.engine.layout import BFLOAT16, FLOAT32, TRIMMED
+from atom_hf.engine.layout import BFLOAT16, FLOAT32, COMPRESSED
 from benchmarks.accuracy import agreement, batch_of, engine_perplexity
-from tests.atom_hf.engine.support import random_llama, trimming, worst_error
+from tests.atom_hf.engine.support import random_llama, compressing, worst_error
 from tests.support import ROOT, python, through_torch
 
 
 @settings(max_examples=25)
 @given(
-    key_heads=st.integers(1, 3),
+    num_kv_heads=st.integers(1, 3),
     group=st.integers(1, 3),
     half=st.integers(1, 40),
     width=st.integers(8, 30),
@@ -29,11 +29,11 @@ from tests.support import ROOT, python, through_torch
     tied=st.booleans(),
     lengths=st.lists(st.integers(1, 70), min_size=1, max_size=11),
 )
-def test_any_shape_gives_torchs_logits(key_heads, group, half, width, mlp, tied, lengths):
-    heads = key_heads * group
-    model = random_llama(heads, key_heads, 2 * half, width * heads, mlp, tie_word_embeddings=tied)
+def test_any_shape_gives_torchs_logits(num_kv_heads, group, half, width, mlp, tied, lengths):
+    heads = num_kv_heads * group
+    model = random_llama(heads, num_kv_heads, 2 * half, width * heads, mlp, tie_word_embeddings=tied)
     assert worst_error(model, lengths) < 1e-4
-    with trimming():
+    with compressing():
         assert worst_error(model.bfloat16().float(), lengths) < 1e-4
 
 
@@ -46,9 +46,9 @@ def test_every_format_with_long_prompts_and_growing_caches():
     assert worst_error(model.bfloat16().float(), lengths) < 1e-4
     assert batch_of(model, [[1]]).weights.format == BFLOAT16
     twin = copy.deepcopy(model)
-    with trimming():
+    with compressing():
         assert max(worst_error(twin, lengths), worst_error(twin, [40])) < 1e-4
-    assert TRIMMED in [
+    assert COMPRESSED in [
         step["format"] for step in batch_of(twin, [[1]]).weights.program if step["panels"]
     ]
 
@@ -62,7 +62,7 @@ def test_the_portable_kernels(cpu, features, lanes):
         f"import runpy, sys; sys.path.append({str(ROOT)!r})\n"
         f"tests = runpy.run_path({__file__!r})\n"
         "tests['test_every_format_with_long_prompts_and_growing_caches']()\n"
-        "from atom_hf.engine import tiles; print(tiles.LANES, tiles.HAS_VNNI)"
+        "from atom_hf.engine import gemm; print(gemm.LANES, gemm.HAS_VNNI)"
     )
     done = python("-c", script, env={"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features})
     assert done.stdout == f"{lanes} False\n"

@@ -17,7 +17,7 @@ import torch
 
 import atom_hf
 from atom_hf import AtomError
-from atom_hf.engine.support import read_llama
+from atom_hf.engine.llama import read_llama
 from tests.support import ROOT, python, through_torch
 
 SETTINGS = {"seed": 0, "max_new_tokens": 40, "min_new_tokens": 40}
@@ -172,9 +172,9 @@ def with_quota(path, *rest, **more):
     return io.StringIO("100000 100000") if path == QUOTA else read(path, *rest, **more)
 with patch("os.path.exists", lambda path: path == QUOTA or exists(path)):
     with patch("builtins.open", with_quota):
-        from atom_hf.engine import team
+        from atom_hf.engine import thread_pool
 
-assert team.__file__.startswith(sys.argv[1])
+assert thread_pool.__file__.startswith(sys.argv[1])
 torch.set_num_threads(4)
 model, tokenizer = atom_hf.load(sys.argv[2])
 settings = {"seed": 0, "max_new_tokens": 40, "min_new_tokens": 40}

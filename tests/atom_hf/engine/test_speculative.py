@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from atom_hf.engine.batch import Batch
-from atom_hf.engine.drafting import WARM_TOKENS, WIDTHS, Pace
+from atom_hf.engine.speculative import WARMUP_TOKENS, DRAFT_LENGTHS, DraftLengthTuner
 from tests.support import through_torch
 
 
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
-    monkeypatch.setattr("atom_hf.engine.drafting.LEAST_BYTES", 0)
+    monkeypatch.setattr("atom_hf.engine.speculative.MIN_WEIGHT_BYTES", 0)
 
 
 def in_fp32(model):
@@ -56,8 +56,8 @@ def contrary(window, logits):
 def test_every_width_gives_the_same_logits_and_torchs_text(request, monkeypatch, name, settings):
     model, tokenizer = request.getfixturevalue(name)
     model, results = in_fp32(model), []
-    for width in WIDTHS:
-        monkeypatch.setattr(Pace, "width", lambda self, left, width=width: min(width, left))
+    for width in DRAFT_LENGTHS:
+        monkeypatch.setattr(DraftLengthTuner, "width", lambda self, left, width=width: min(width, left))
         results.append(written(model, tokenizer, "The dog", **settings))
     for text, logits in results[1:]:
         assert text == results[0][0]
@@ -76,16 +76,16 @@ def test_a_rows_logits_do_not_depend_on_its_batch(mini, rows):
 def test_most_guesses_are_right(mini, monkeypatch):
     model = in_fp32(mini[0])
     passes, forward = [], Batch.forward
-    monkeypatch.setattr(Pace, "width", lambda self, left: 4)
+    monkeypatch.setattr(DraftLengthTuner, "width", lambda self, left: 4)
     monkeypatch.setattr(Batch, "forward", lambda self: passes.append(1) or forward(self))
     model.generate_text(mini[1], "Tom saw", seed=0, min_new_tokens=200, max_new_tokens=200)
     assert 50 <= len(passes) < 70
 
 
-@pytest.mark.parametrize("best", WIDTHS)
+@pytest.mark.parametrize("best", DRAFT_LENGTHS)
 def test_the_fastest_width_is_found_and_followed_when_it_changes(best):
-    pace = Pace()
-    assert {pace.width(99) for _ in range(WARM_TOKENS)} == {1}
+    pace = DraftLengthTuner()
+    assert {pace.width(99) for _ in range(WARMUP_TOKENS)} == {1}
     for fastest in (4, best):
         chosen = []
         for _ in range(3000):

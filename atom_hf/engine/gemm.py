@@ -1,16 +1,29 @@
-"""The one matrix kernel: a few rows of input times one panel, with the sums held in registers.
+"""The GEMM micro-kernel: a few rows of input times one panel, with the sums held in registers.
 
-Projections, attention scores and the mixing of values all use it.
+Weights are packed into panels as in Goto and van de Geijn 2008, "Anatomy of High-Performance Matrix
+Multiplication". Projections and both of attention's products use it.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 
+from atom_hf.engine.intrinsics import (
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    Intrinsic,
+    call,
+    kernel,
+    primitive,
+    read,
+    write,
+)
 from atom_hf.engine.layout import (
     BFLOAT16,
     FLOAT32,
@@ -19,39 +32,32 @@ from atom_hf.engine.layout import (
     PANEL,
     PANEL_GROUP_BYTES,
     ROW_GROUP_BYTES,
-    TRIMMED,
+    COMPRESSED,
 )
-from atom_hf.engine.machine import (
-    F32,
-    I8,
-    I16,
-    I32,
-    I64,
-    call,
-    kernel,
-    primitive,
-    read,
-    write,
-)
-from atom_hf.engine.trimming import BLOCK, BLOCK_BYTES, add_listed, expand, restored
+from atom_hf.engine.compression import BLOCK, BLOCK_BYTES, add_outliers, decompress, emit_decompress
 from atom_hf.engine.vectors import FLOATS, FUSED, PAIRS, broadcast, joined, widen
 
-FEATURES = set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
+_, CPU_NAME, _features = cpu_target.target_context.codegen().magic_tuple()
+FEATURES = set(_features.split(","))
 LANES = 16 if "+avx512f" in FEATURES else 8 if "+avx2" in FEATURES else 4
 HAS_VNNI = ("+avx512vnni" if LANES == 16 else "+avxvnni") in FEATURES
 ROWS = 8 if LANES == 16 else 2  # as many as the registers hold
+# Bytes ahead, for a single row. On a Zen 4, software prefetching costs up to a quarter in speed.
+PREFETCH_DISTANCE = 0 if CPU_NAME == "znver4" else 4096
 
-# An address; how many bytes ahead of it lies what to fetch meanwhile, or 0; and an even depth.
+# An address, a prefetch distance in bytes (0 for none), and in_features, which is even.
 Panel = tuple[int, int, int]
-Rows = tuple[int, int]  # an address, and the bytes from one row to the next
+Rows = tuple[int, int]  # an address, and the row stride in bytes
 
 # The inputs and the bytes of what each float format holds together.
-BLOCKS = {FLOAT32: (2, 8 * PANEL), BFLOAT16: (2, 4 * PANEL), TRIMMED: (BLOCK, BLOCK_BYTES)}
+BLOCKS = {FLOAT32: (2, 8 * PANEL), BFLOAT16: (2, 4 * PANEL), COMPRESSED: (BLOCK, BLOCK_BYTES)}
 REGISTER = ir.VectorType(I32, LANES)
 SHORTS, PRODUCTS = ir.VectorType(I16, 2 * LANES), ir.VectorType(I32, 2 * LANES)
 
 
-def _dot_bytes(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
+def _dot_bytes(
+    builder: ir.IRBuilder, sums: ir.Value, unsigned: ir.Value, signed: ir.Value
+) -> ir.Value:
     """Adds to each 32-bit lane the four products of its bytes."""
     if HAS_VNNI:
         name = f"llvm.x86.avx512.vpdpbusd.{32 * LANES}"
@@ -71,65 +77,76 @@ def _dot_bytes(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
     return sums
 
 
-def _prefetch(builder: Any, address: Any, ahead: Any, size: int) -> None:
-    with builder.if_then(builder.icmp_signed("!=", ahead, I64(0))):
+def _prefetch(builder: ir.IRBuilder, address: ir.Value, distance: ir.Value, size: int) -> None:
+    with builder.if_then(builder.icmp_signed("!=", distance, I64(0))):
         for offset in range(0, size, 64):
-            place = builder.add(builder.add(address, ahead), I64(offset))
+            place = builder.add(builder.add(address, distance), I64(offset))
             pointer = builder.inttoptr(place, I8.as_pointer())
             call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
 
 
-def _advanced(builder: Any, address: Any, index: Any, size: int) -> Any:
+def _advanced(builder: ir.IRBuilder, address: ir.Value, index: ir.Value, size: int) -> ir.Value:
     return builder.add(address, builder.mul(index, I64(size)))
 
 
-def _accumulate(builder: Any, slot: Any, a: Any, b: Any) -> None:
+def _accumulate(builder: ir.IRBuilder, slot: ir.Value, a: ir.Value, b: ir.Value) -> None:
     product = builder.fmul(a, b, flags=FUSED)
     builder.store(builder.fadd(builder.load(slot), product, flags=FUSED), slot)
 
 
-def _unpacked(builder: Any, form: int, block: Any, half: int) -> list[Any]:
+def _unpacked(
+    builder: ir.IRBuilder, weight_format: int, block: ir.Value, half: int
+) -> list[ir.Value]:
     """The weights of a block's even or odd inputs."""
-    if form == FLOAT32:
+    if weight_format == FLOAT32:
         return [read(builder, FLOATS, block, half * 4 * PANEL)]
-    if form == BFLOAT16:
+    if weight_format == BFLOAT16:
         return [widen(builder, read(builder, PAIRS, block, half * 2 * PANEL))]
-    return restored(builder, block)[half::2]
+    return emit_decompress(builder, block)[half::2]
 
 
 def _float_sums(
-    builder: Any, form: int, panel: Any, ahead: Any, inputs: list[Any], depth: Any
-) -> list[Any]:
+    builder: ir.IRBuilder,
+    weight_format: int,
+    panel: ir.Value,
+    distance: ir.Value,
+    inputs: list[ir.Value],
+    in_features: ir.Value,
+) -> list[ir.Value]:
     # Even and odd inputs are summed apart, so that a lone row's additions need not wait for each
     # other. A full tile does the same in two sweeps, so no row's bits depend on its neighbours.
-    count, size = BLOCKS[form]
+    count, size = BLOCKS[weight_format]
     slots = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(2)] for _ in inputs]
-    blocks = builder.udiv(depth, I64(count))
+    blocks = builder.udiv(in_features, I64(count))
     for halves in [(0,), (1,)] if len(inputs) == ROWS else [(0, 1)]:
         # Memory is fastest in order, whatever order the sweeps read it in.
         fetched = _advanced(builder, panel, blocks, halves[0] * size // 2)
         stride = len(halves) * size // 2
         with cgutils.for_range(builder, blocks) as loop:
-            _prefetch(builder, _advanced(builder, fetched, loop.index, stride), ahead, stride)
+            _prefetch(builder, _advanced(builder, fetched, loop.index, stride), distance, stride)
             here = _advanced(builder, panel, loop.index, size)
             rows = [_advanced(builder, start, loop.index, 4 * count) for start in inputs]
             for half in halves:
-                for pair, weights in enumerate(_unpacked(builder, form, here, half)):
+                for pair, weights in enumerate(_unpacked(builder, weight_format, here, half)):
                     for sums, row in zip(slots, rows, strict=True):
                         value = read(builder, F32, row, 8 * pair + 4 * half)
                         _accumulate(builder, sums[half], weights, broadcast(builder, value))
     sums = [builder.fadd(*map(builder.load, sums)) for sums in slots]
-    if form == TRIMMED:
+    if weight_format == COMPRESSED:
         scales = read(builder, FLOATS, _advanced(builder, panel, blocks, size))
         return [builder.fmul(row, scales) for row in sums]
     return sums
 
 
 def _int8_sums(
-    builder: Any, form: int, panel: Any, ahead: Any, inputs: list[Any], depth: Any
-) -> list[Any]:
+    builder: ir.IRBuilder,
+    panel: ir.Value,
+    distance: ir.Value,
+    inputs: list[ir.Value],
+    in_features: ir.Value,
+) -> list[ir.Value]:
     slots = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in inputs]
-    with cgutils.for_range(builder, builder.udiv(depth, I64(GROUP))) as group:
+    with cgutils.for_range(builder, builder.udiv(in_features, I64(GROUP))) as group:
         here = _advanced(builder, panel, group.index, PANEL_GROUP_BYTES)
         rows = [_advanced(builder, start, group.index, ROW_GROUP_BYTES) for start in inputs]
         offsets = [broadcast(builder, read(builder, I32, row, GROUP + 4), LANES) for row in rows]
@@ -139,14 +156,14 @@ def _int8_sums(
         ]
         with cgutils.for_range(builder, I64(GROUP // 4)) as quad:
             block = _advanced(builder, here, quad.index, 4 * PANEL)
-            _prefetch(builder, block, ahead, 4 * PANEL)
+            _prefetch(builder, block, distance, 4 * PANEL)
             weights = [read(builder, REGISTER, block, at) for at in range(0, 4 * PANEL, 4 * LANES)]
             for row, parts in zip(rows, sums, strict=True):
                 four = read(builder, I32, _advanced(builder, row, quad.index, 4))
                 four = broadcast(builder, four, LANES)
                 for part, weight in zip(parts, weights, strict=True):
                     builder.store(_dot_bytes(builder, builder.load(part), weight, four), part)
-        _prefetch(builder, builder.add(here, I64(GROUP * PANEL)), ahead, 2 * PANEL)
+        _prefetch(builder, builder.add(here, I64(GROUP * PANEL)), distance, 2 * PANEL)
         scales = widen(builder, read(builder, PAIRS, here, GROUP * PANEL))
         for slot, row, parts in zip(slots, rows, sums, strict=True):
             whole = joined(builder, [builder.load(part) for part in parts])
@@ -155,65 +172,68 @@ def _int8_sums(
     return [builder.load(slot) for slot in slots]
 
 
-def _tile(form: int, rows: int) -> Any:
+def _tile(weight_format: int, rows: int) -> Intrinsic:
     @primitive(types.void, *[types.int64] * 7, types.boolean)
-    def tile(builder: Any, *values: Any) -> None:
-        panel, ahead, depth, source, source_pitch, target, target_pitch, add = values
-        inputs = [_advanced(builder, source, source_pitch, row) for row in range(rows)]
-        sums = (_int8_sums if form == INT8 else _float_sums)(
-            builder, form, panel, ahead, inputs, depth
-        )
+    def tile(builder: ir.IRBuilder, *values: ir.Value) -> None:
+        panel, distance, in_features, source, source_stride, target, target_stride, add = values
+        inputs = [_advanced(builder, source, source_stride, row) for row in range(rows)]
+        if weight_format == INT8:
+            sums = _int8_sums(builder, panel, distance, inputs, in_features)
+        else:
+            sums = _float_sums(builder, weight_format, panel, distance, inputs, in_features)
         for row, value in enumerate(sums):
-            output = _advanced(builder, target, target_pitch, row)
+            output = _advanced(builder, target, target_stride, row)
             before = builder.select(add, read(builder, FLOATS, output), FLOATS(None))
             write(builder, builder.fadd(before, value), output)
 
     return tile
 
 
-def _multiplier(form: int) -> Callable[..., None]:
-    several, half, single = (_tile(form, rows) for rows in (ROWS, ROWS // 2, 1))
+def _multiplier(weight_format: int) -> Callable[..., None]:
+    several, half, single = (_tile(weight_format, rows) for rows in (ROWS, ROWS // 2, 1))
 
     @kernel
     def multiply_rows(panel: Panel, rows: int, x: Rows, y: Rows, add: bool) -> None:
-        (weights, ahead, depth), (source, x_pitch), (target, y_pitch) = panel, x, y
+        (weights, distance, in_features), (source, x_stride), (target, y_stride) = panel, x, y
         for _ in range(rows // ROWS):
-            several(weights, ahead, depth, source, x_pitch, target, y_pitch, add)
-            source, target = source + ROWS * x_pitch, target + ROWS * y_pitch
-        if rows & ROWS // 2:
-            half(weights, ahead, depth, source, x_pitch, target, y_pitch, add)
-            source, target = source + ROWS // 2 * x_pitch, target + ROWS // 2 * y_pitch
+            several(weights, distance, in_features, source, x_stride, target, y_stride, add)
+            source, target = source + ROWS * x_stride, target + ROWS * y_stride
+        if rows % ROWS >= ROWS // 2:
+            half(weights, distance, in_features, source, x_stride, target, y_stride, add)
+            source, target = source + ROWS // 2 * x_stride, target + ROWS // 2 * y_stride
         for _ in range(rows % (ROWS // 2)):
-            single(weights, ahead, depth, source, x_pitch, target, y_pitch, add)
-            source, target = source + x_pitch, target + y_pitch
+            single(weights, distance, in_features, source, x_stride, target, y_stride, add)
+            source, target = source + x_stride, target + y_stride
 
     return multiply_rows
 
 
 _float32, _bfloat16, _int8 = map(_multiplier, (FLOAT32, BFLOAT16, INT8))
-_trimmed_row = _tile(TRIMMED, 1)
+_compressed_row = _tile(COMPRESSED, 1)
 
 
 @kernel
-def multiply(form: int, panel: Panel, rows: int, x: Rows, y: Rows, add: bool) -> None:
-    """y[rows, PANEL] = x[rows, depth] @ panel, or += with `add`."""
-    if form == INT8:
+def multiply(weight_format: int, panel: Panel, rows: int, x: Rows, y: Rows, add: bool) -> None:
+    """y[rows, PANEL] = x[rows, in_features] @ panel, or += with `add`."""
+    if weight_format == INT8:
         _int8(panel, rows, x, y, add)
-    elif form == BFLOAT16:
+    elif weight_format == BFLOAT16:
         _bfloat16(panel, rows, x, y, add)
     else:
         _float32(panel, rows, x, y, add)
 
 
 @kernel
-def multiply_trimmed(panel: Panel, rows: int, x: Rows, y: Rows, add: bool, room: int) -> None:
+def multiply_compressed(panel: Panel, rows: int, x: Rows, y: Rows, add: bool, room: int) -> None:
     """As `multiply`. Many rows share one bf16 copy in `room`, and get a lone row's very bits."""
-    weights, ahead, depth = panel
+    weights, distance, in_features = panel
     if rows < 4:
         for row in range(rows):
-            _trimmed_row(weights, ahead, depth, x[0] + row * x[1], 0, y[0] + row * y[1], 0, add)
+            _compressed_row(
+                weights, distance, in_features, x[0] + row * x[1], 0, y[0] + row * y[1], 0, add
+            )
     else:
-        expand(weights, depth, room)
-        _bfloat16((room, weights + ahead - room, depth), rows, x, y, add)
+        decompress(weights, in_features, room)
+        _bfloat16((room, weights + distance - room, in_features), rows, x, y, add)
     for row in range(rows):
-        add_listed(weights, depth, x[0] + row * x[1], y[0] + row * y[1])
+        add_outliers(weights, in_features, x[0] + row * x[1], y[0] + row * y[1])

@@ -6,11 +6,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from atom_hf.engine import lookahead
-from atom_hf.engine.layout import BFLOAT16, INPUTS, TRIMMED, address
-from atom_hf.engine.team import TEAM
+from atom_hf.engine.layout import BFLOAT16, INPUTS, COMPRESSED, address
+from atom_hf.engine.thread_pool import THREAD_POOL
 from benchmarks.accuracy import batch_of
-from tests.atom_hf.engine.support import random_llama, trimming, worst_error
+from tests.atom_hf.engine.support import random_llama, compressing, worst_error
 
 LARGEST = torch.finfo(torch.bfloat16).max
 ODD = [0.0, -0.0, 1e-40, 2e-38, -1e-30, 3e-7, -(2.0**-17), 2.0**-15, 2.0**-14]
@@ -18,12 +17,12 @@ ODD = [0.0, -0.0, 1e-40, 2e-38, -1e-30, 3e-7, -(2.0**-17), 2.0**-15, 2.0**-14]
 
 def read_back(model, rows):
     """The head, as the kernel multiplies it with each unit vector, that many at a time."""
-    with trimming():
+    with compressing():
         batch = batch_of(model, [[1]] * rows)
     step, width, columns = batch.weights.program[-2:-1], model.config.hidden_size, []
     for unit_vectors in np.eye(width, dtype=np.float32).reshape(-1, rows, width):
         batch._buffers[INPUTS, :rows, :width] = unit_vectors
-        TEAM.run(batch._job_address, address(step), 1)
+        THREAD_POOL.run(batch._job_address, address(step), 1)
         columns.append(batch._view.copy())
     return step["format"][0], torch.from_numpy(np.concatenate(columns).T)
 
@@ -46,7 +45,7 @@ def test_every_weight_comes_back_exactly(odd, scales, rows):
     for output, source, value in odd:
         head[output, source] = value
     form, found = read_back(model.bfloat16().float(), rows)
-    assert form == TRIMMED
+    assert form == COMPRESSED
     assert torch.equal(found, model.lm_head.weight)
 
 
@@ -57,27 +56,15 @@ def test_a_matrix_with_too_many_tiny_weights_stays_in_bf16(value):
     form, found = read_back(model.bfloat16().float(), 1)
     assert form == BFLOAT16
     assert torch.equal(found, model.lm_head.weight)
-    with trimming():
+    with compressing():
         assert worst_error(model, [5, 1]) < 1e-4
 
 
-def test_a_sequence_gets_the_same_bits_alone_in_a_batch_and_at_any_lookahead():
+def test_a_sequence_gets_the_same_bits_alone_and_in_a_batch():
     model, prompt = random_llama(), [5, 9, 200]
     for layer in model.model.layers:
         layer.mlp.up_proj.weight[3, 4] = layer.mlp.down_proj.weight[5, 6] = 1e-9
-    with trimming():
+    with compressing():
         together = batch_of(model.bfloat16().float(), [prompt] * 13).forward()
         alone = batch_of(model, [prompt])
-    for _ in range(2 * lookahead.TURN):
-        assert (alone.forward() == together).all()
-
-
-@pytest.mark.parametrize("fastest", lookahead.DISTANCES)
-def test_the_lookahead_settles_on_the_faster_distance_despite_a_pause(fastest):
-    trial, passes = lookahead.Lookahead(), 0
-    while trial.on_trial:
-        passes += 1
-        trial.record(
-            trial.distance, 1.1 if trial.distance != fastest else 1 + 99 * (passes % 20 == 0)
-        )
-    assert (trial.distance, passes) == (fastest, lookahead.PASSES)
+    assert (alone.forward() == together).all()
