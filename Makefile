@@ -17,6 +17,7 @@ lint: .venv/test-ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 # Every checkpoint carries the code in modeling/, and the bundled one is no exception.
 bundle:

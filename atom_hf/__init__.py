@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from atom_hf.evaluation.perplexity import evaluate_perplexity
     from atom_hf.exporting import convert, export
     from atom_hf.hub.upload import upload
+    from atom_hf.training.api import pretrain, sft
 
 # Imported on first use, since a program that only generates needs none of their libraries.
 _JOBS = {
@@ -44,6 +45,8 @@ _JOBS = {
     "evaluate_perplexity": "evaluation.perplexity",
     "evaluate_stories": "evaluation.adherence",
     "export": "exporting",
+    "pretrain": "training.api",
+    "sft": "training.api",
     "upload": "hub.upload",
 }
 
@@ -67,6 +70,8 @@ __all__ = [
     "export",
     "generate_text",
     "load",
+    "pretrain",
+    "sft",
     "story_prompt",
     "stream_text",
     "upload",

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 import psutil
 import torch
@@ -16,12 +16,13 @@ from transformers import LlamaConfig
 
 from atom_hf.modeling.errors import AtomError
 
+Precision = Literal["fp32", "bf16", "fp16"]
 CACHED_SHAPES = 128  # more than one layer's pass uses
 
 
-def device_type(given: dict[str, Any]) -> str:
+def device_type(use_cpu: bool | None = None) -> str:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    told = given.get("use_cpu") or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
+    told = use_cpu or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
     return "cpu" if told or accelerator is None else accelerator.type
 
 
@@ -29,20 +30,18 @@ def processes() -> int:
     return int(os.environ.get("WORLD_SIZE", "1"))
 
 
-def is_sharded(given: dict[str, Any]) -> bool:
-    return bool(given.get("fsdp")) or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+def is_sharded(fsdp: bool | str | None) -> bool:
+    return bool(fsdp) or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
 
 
-def choose_precision(device: str, given: dict[str, Any]) -> str:
+def choose_precision(device: str, bf16: bool | None = None, fp16: bool | None = None) -> Precision:
     """bf16 where the hardware has it, fp16 with loss scaling on older GPUs, otherwise fp32."""
-    launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
-    asked = [name for name in ("bf16", "fp16") if given.get(name)]
-    if len(asked) > 1:
-        raise AtomError("Give --bf16 or --fp16, not both.")
-    if asked or "bf16" in given or "fp16" in given:
-        precision = asked[0] if asked else "fp32"
-    elif launched != "no":
-        precision = launched
+    launched = os.environ.get("ACCELERATE_MIXED_PRECISION")
+    precision: Precision
+    if bf16 is not None or fp16 is not None:
+        precision = "bf16" if bf16 else "fp16" if fp16 else "fp32"
+    elif launched in ("bf16", "fp16"):
+        precision = "bf16" if launched == "bf16" else "fp16"
     elif device == "cuda":
         capability = torch.cuda.get_device_capability()[0]
         precision = "bf16" if capability >= 8 else "fp16" if capability == 7 else "fp32"
@@ -107,7 +106,7 @@ def micro_batch_tokens(device: str, config: LlamaConfig) -> int:
     return min(4096, 2**30 // per_token)  # twice as many gain a CPU only 2%
 
 
-def describe_hardware(device: str) -> dict[str, Any]:
+def describe_hardware(device: str) -> dict[str, object]:
     cpu = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
     return {
         "device": device,

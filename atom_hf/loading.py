@@ -47,7 +47,7 @@ def load(
     Options go to `from_pretrained`; `dtype` is float32 unless given. No code in the source is run.
     """
     hub = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
-    with _without_progress_bars():
+    with without_progress_bars():
         return _load(source, Path(locate(source, **hub)), hub, {"dtype": torch.float32} | options)
 
 
@@ -107,7 +107,7 @@ def _infer_prompt_format(tokenizer: PreTrainedTokenizerFast, folder: Path) -> No
 
 
 @contextmanager
-def _without_progress_bars() -> Iterator[None]:
+def without_progress_bars() -> Iterator[None]:
     earlier = set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
     try:
         yield

@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
+from atom_hf.architecture import require_llama
 from atom_hf.formats.adapters import merge_adapter
 from atom_hf.modeling.errors import AtomError
 
@@ -38,6 +39,7 @@ def _save_copy(source: ModelSource, folder: str) -> None:
     match source:
         case (torch.nn.Module() as model, PreTrainedTokenizerFast() as tokenizer):
             merged = merge_adapter(copy.deepcopy(model).to("cpu", torch.float32))
+            require_llama(merged)
             merged.save_pretrained(folder)
             copy.deepcopy(tokenizer).save_pretrained(folder)
         case _:

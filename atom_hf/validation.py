@@ -48,6 +48,8 @@ def validated(kind: type[T], values: Mapping[str, object], prefix: str = "--") -
         if not fault["loc"]:  # a check of several settings, which names them itself
             raise AtomError(reason) from error
         name = str(fault["loc"][0])
+        if fault["type"] == "extra_forbidden":
+            raise unknown_flag(name, getattr(kind, "model_fields", ())) from error
         reason = reason[0].lower() + reason[1:]
         raise AtomError(f"{prefix}{name} cannot be {values[name]!r}: {reason}.") from error
 

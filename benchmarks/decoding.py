@@ -16,9 +16,9 @@ import psutil
 import torch
 
 import atom_hf
-from atom_hf.engine.speculative import WARMUP_TOKENS
 from atom_hf.engine.layout import aligned_zeros
 from atom_hf.engine.lookahead import PASSES
+from atom_hf.engine.speculative import WARMUP_TOKENS
 from atom_hf.engine.weights import COMPRESSED_FROM
 from atom_hf.formats.gguf_file import write_gguf
 from benchmarks.contestants import SMOLLM2, random_model, table

@@ -4,7 +4,9 @@ import csv
 import re
 import shlex
 
+import nbformat
 import pytest
+from nbclient import NotebookClient
 
 from atom_hf.exporting import export_llama
 from tests.atom_hf.formats.layouts import ATOM_CARD, LAYOUTS, save_as
@@ -78,3 +80,18 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall("^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert anchor in [heading.replace(" ", "-") for heading in headings]
+
+
+def test_the_notebook_runs_in_a_real_kernel(tmp_path):
+    notebook = nbformat.read(ROOT / "docs" / "notebook.ipynb", as_version=4)
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    assert not any(re.search(r"^[!%]|argv|subprocess", cell.source, re.MULTILINE) for cell in cells)
+    NotebookClient(notebook, timeout=300).execute(cwd=tmp_path)
+    outputs = [output for cell in cells for output in cell.outputs]
+    shown = {kind for output in outputs for kind in output.get("data", ())}
+    assert shown >= {"image/png", "application/vnd.jupyter.widget-view+json"}
+    printed = [output.text for output in outputs if output.get("name") == "stdout"]
+    assert re.fullmatch(
+        r"The owl found a \w+ by the \w+, and gave it to the \w+\.\n", "".join(printed)
+    )
+    assert "model.gguf" in cells[-1].outputs[-1].data["text/plain"]

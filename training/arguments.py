@@ -3,7 +3,6 @@
 import logging
 import os
 from pathlib import Path
-from typing import Any
 
 import torch
 from transformers import Trainer, TrainingArguments, get_scheduler
@@ -11,38 +10,39 @@ from transformers.integrations import get_reporting_integration_callbacks
 
 from atom_hf import hardware
 from atom_hf.modeling.errors import AtomError
+from atom_hf.training.config import TrainingConfig
 from atom_hf.training.plan import Plan
 
 logger = logging.getLogger(__name__)
 
 
-def check_launch(given: dict[str, Any]) -> None:
-    if hardware.device_type(given) != "cpu":
+def check_launch(config: TrainingConfig) -> None:
+    if hardware.device_type(config.use_cpu) != "cpu":
         return
-    if hardware.processes() > 1 and given.get("use_cpu") is False:
+    if hardware.processes() > 1 and config.use_cpu is False:
         raise AtomError(
             "With --use_cpu false and no GPU, each process would train a model of its own in the "
             "same folder. Leave that flag out."
         )
-    if hardware.is_sharded(given):
+    if hardware.is_sharded(config.fsdp):
         raise AtomError("FSDP needs GPUs: on a CPU, accelerate would ignore it. Launch without it.")
 
 
-def training_arguments(plan: Plan, output: Path, validates: bool) -> Any:
-    given = plan.trainer
+def training_arguments(plan: Plan, output: Path, validates: bool) -> TrainingArguments:
+    config = plan.config
     defaults = {
         "logging_steps": 1,
-        "per_device_eval_batch_size": given["per_device_train_batch_size"],
-        "save_strategy": "steps" if "save_steps" in given else "no",
-        "eval_strategy": "steps" if "eval_steps" in given else "no",
+        "per_device_eval_batch_size": config.per_device_train_batch_size,
+        "save_strategy": "steps" if config.save_steps else "no",
+        "eval_strategy": "steps" if config.eval_steps else "no",
         "ddp_find_unused_parameters": False,
         "ddp_broadcast_buffers": False,
     }
-    if validates and plan.steps >= 5000 and not given.keys() & {"eval_steps", "eval_strategy"}:
+    if validates and plan.steps >= 5000 and not (config.eval_steps or config.eval_strategy):
         defaults |= {"eval_strategy": "steps", "eval_steps": plan.steps // 5}
     fixed = {
         "output_dir": str(output),
-        "use_cpu": hardware.device_type(given) == "cpu",
+        "use_cpu": hardware.device_type(config.use_cpu) == "cpu",
         "logging_nan_inf_filter": False,
         "average_tokens_across_devices": True,
         "save_total_limit": None,  # `Checkpointer` removes old ones, once the new one is whole
@@ -51,7 +51,7 @@ def training_arguments(plan: Plan, output: Path, validates: bool) -> Any:
     if plan.precision == "fp32":
         os.environ.pop("ACCELERATE_MIXED_PRECISION", None)
     try:
-        arguments = TrainingArguments(**defaults | given | fixed)
+        arguments = TrainingArguments(**defaults | config.training_arguments() | fixed)
     except ValueError as error:
         raise AtomError(str(error)) from error
     _try_out(arguments)
@@ -72,7 +72,7 @@ def training_arguments(plan: Plan, output: Path, validates: bool) -> Any:
     return arguments
 
 
-def _try_out(arguments: Any) -> None:
+def _try_out(arguments: TrainingArguments) -> None:
     """Builds what the Trainer builds from flags, so that a bad one fails before any work."""
     flags = "--report_to"
     try:

@@ -12,9 +12,7 @@ from typing import Any
 from transformers import PrinterCallback, TrainerCallback, TrainingArguments
 from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 
-from atom_hf import hardware
 from atom_hf.formats import adapters
-from atom_hf.formats.configs import BUNDLED_FOLDER
 from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.strict_loading import read_json
 from atom_hf.training import models
@@ -25,12 +23,12 @@ from atom_hf.training.checkpoints import (
     checkpoint_to_resume,
     step_of,
 )
+from atom_hf.training.config import TrainingConfig
 from atom_hf.training.initialisation import initialise
 from atom_hf.training.inputs import Inputs, save_inputs
 from atom_hf.training.plan import Plan
 from atom_hf.training.progress import Progress
 from atom_hf.training.run_folder import RunFolder
-from atom_hf.training.settings import Settings
 from atom_hf.training.trainer import AtomTrainer, packed_forward
 
 logger = logging.getLogger(__name__)
@@ -40,7 +38,7 @@ logger = logging.getLogger(__name__)
 class Setup:
     """All that is known of a run before it touches its folder."""
 
-    settings: Settings
+    config: TrainingConfig
     inputs: Inputs
     plan: Plan
     args: TrainingArguments
@@ -52,30 +50,30 @@ def make_trainer(
     setup: Setup, run: RunFolder, output: Path, callbacks: Sequence[TrainerCallback]
 ) -> AtomTrainer:
     """The trainer writes to `run`, whose files will end up in `output`."""
-    settings, args = setup.settings, setup.args
+    config, args = setup.config, setup.args
     start, data = setup.inputs.start, setup.inputs.data
     args.output_dir = str(run.path)
     model = start.model
-    if settings.shape and setup.plan.optimizer == "muon":
+    if config.shape and setup.plan.config.optimizer == "muon":
         initialise(model, data.train)
-    if settings.model and settings.lora_rank and settings.lora_scale:
-        base = Path(settings.model).expanduser()
-        if start.bundled:  # which a later release may retrain
+    if config.model and config.lora_rank and config.lora_scale:
+        base = Path(config.model).expanduser()
+        if start.transient:
             base = run.path / adapters.BASE_COPY
             if args.should_save:
-                run.keep_base(BUNDLED_FOLDER)
-        name = str(base.resolve()) if start.bundled or base.exists() else settings.model
-        model = models.with_lora(model, settings.lora_rank, settings.lora_scale, name, args.seed)
+                run.keep_base(start.transient)
+        name = str(base.resolve()) if start.transient or base.exists() else config.model
+        model = models.with_lora(model, config.lora_rank, config.lora_scale, name, args.seed)
 
     def save_extras(target: Path) -> None:
         save_inputs(setup.inputs, target)
-        if settings.lora_rank:
+        if config.lora_rank:
             adapters.record_base(target, start.fingerprint)
             (target / "README.md").unlink(missing_ok=True)  # peft's unfilled form
-            if start.bundled:  # the copy moves to `output` with the rest of the run
+            if start.transient:  # the copy moves to `output` with the rest of the run
                 file, copy = target / "adapter_config.json", output.resolve() / adapters.BASE_COPY
-                config = read_json(file) | {"base_model_name_or_path": str(copy)}
-                file.write_text(json.dumps(config, indent=2))
+                adapter = read_json(file) | {"base_model_name_or_path": str(copy)}
+                file.write_text(json.dumps(adapter, indent=2))
 
     trainer = CheckpointingTrainer(
         setup.plan,
@@ -95,7 +93,7 @@ def make_trainer(
 
 
 def fit(trainer: AtomTrainer, setup: Setup, run: RunFolder, checkpointer: Checkpointer) -> None:
-    args, settings, validates = trainer.args, setup.settings, len(setup.inputs.data.validation) > 0
+    args, config, validates = trainer.args, setup.config, len(setup.inputs.data.validation) > 0
     _announce(trainer, setup.plan, setup.record)
     trainer.add_callback(checkpointer)
     checkpoint = checkpoint_to_resume(run.path)
@@ -103,13 +101,13 @@ def fit(trainer: AtomTrainer, setup: Setup, run: RunFolder, checkpointer: Checkp
     with ExitStack() as stack:
         # FSDP and these options hook into the stock forward pass, which takes the same batches.
         if not (trainer.is_fsdp_enabled or args.label_smoothing_factor or args.use_liger_kernel):
-            llama = trainer.model.get_base_model() if settings.lora_rank else trainer.model
+            llama = trainer.model.get_base_model() if config.lora_rank else trainer.model
             stack.enter_context(packed_forward(llama, trainer.plan))
-        elif settings.word_weight:
+        elif config.word_weight:
             raise AtomError("--word_weight does not combine with FSDP, Liger or label smoothing.")
         if checkpoint:
             logger.info(f"Resuming from step {step_of(checkpoint):,}.")
-        elif settings.model and validates and not trainer.is_fsdp_enabled:
+        elif config.model and validates and not trainer.is_fsdp_enabled:
             results = {"eval_loss_before": trainer.validate()["eval_loss"]}
             logger.info(f"Validation loss before training: {results['eval_loss_before']:.4f}")
             if args.should_save:
@@ -127,7 +125,6 @@ def fit(trainer: AtomTrainer, setup: Setup, run: RunFolder, checkpointer: Checkp
     if args.should_save:
         run.commit_model(results)
     trainer.optimizer.state.clear()  # room for the decoder's copy of the weights
-    hardware.release_memory()
 
 
 def _announce(trainer: AtomTrainer, plan: Plan, record: dict[str, Any]) -> None:
@@ -137,7 +134,7 @@ def _announce(trainer: AtomTrainer, plan: Plan, record: dict[str, Any]) -> None:
     logger.info(
         f"Model     {size}{f', adapter of {trained:,}' * (trained != record['parameters'])}\n"
         f"Training  {plan.tokens:,} tokens in {plan.steps:,} steps of {plan.batch_size} sequences "
-        f"({plan.steps / plan.steps_per_epoch:.2f} epochs), {plan.optimizer}, "
+        f"({plan.steps / plan.steps_per_epoch:.2f} epochs), {plan.config.optimizer}, "
         f"rate {trainer.args.learning_rate:.2g}\n"
         f"Device    {machine['device']} ({machine['name']}{threads}), {plan.precision}"
         f"{', compiled' * plan.compiled}, {machine['processes']} process(es)"

@@ -1,6 +1,5 @@
 """One run, from its settings to a finished model."""
 
-import dataclasses
 import logging
 import math
 from collections.abc import Iterator, Sequence
@@ -16,20 +15,20 @@ from transformers import PreTrainedModel, TrainerCallback
 from atom_hf import hardware
 from atom_hf.files import write_whole
 from atom_hf.hub import card
-from atom_hf.hub.licenses import check_license
 from atom_hf.loading import load
 from atom_hf.modeling.errors import AtomError
 from atom_hf.training.arguments import check_launch, training_arguments
 from atom_hf.training.checkpoints import Checkpointer
+from atom_hf.training.config import TrainingConfig
 from atom_hf.training.fitting import Setup, fit, make_trainer
-from atom_hf.training.inputs import load_inputs, sample, with_default_inputs
+from atom_hf.training.inputs import load_inputs, preview_inputs, sample, with_default_inputs
 from atom_hf.training.manifest import matches
 from atom_hf.training.output_folder import OutputFolder
 from atom_hf.training.plan import make_plan
+from atom_hf.training.process import restoring_process
 from atom_hf.training.progress import draw_curve, read_history
 from atom_hf.training.record import new_record, resolved_recipe
 from atom_hf.training.run_folder import RunFolder
-from atom_hf.training.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -43,19 +42,23 @@ class TrainingRun:
     output_dir: Path
     results: dict[str, float]
     history: list[dict[str, float]]  # the entries of log.jsonl
-    sample: str | None  # None if this call trained nothing
+    sample: str | None  # or the preview. None if the run had finished before.
 
 
-def train(settings: Settings, callbacks: Sequence[TrainerCallback] = ()) -> TrainingRun:
+def train(config: TrainingConfig, callbacks: Sequence[TrainerCallback] = ()) -> TrainingRun:
     """Starts or resumes a run. On Ctrl-C or SIGTERM, saves it and raises `Interrupted`."""
-    settings = with_default_inputs(settings)
-    given = settings.trainer
-    output = OutputFolder(Path(given.get("output_dir", f"runs/{settings.task}")).expanduser())
-    check_launch(given)
-    output.check(settings)
-    if settings.license:
-        check_license(settings.license)
-    setup = _set_up(settings, output.path, output.resumable(settings.overwrite))
+    config = with_default_inputs(config)
+    with restoring_process(), hardware.cpu_threads(config.threads):
+        if config.preview:
+            return TrainingRun(Path(str(config.output_dir)), {}, [], preview_inputs(config))
+        return _train(config, callbacks)
+
+
+def _train(config: TrainingConfig, callbacks: Sequence[TrainerCallback]) -> TrainingRun:
+    output = OutputFolder(Path(str(config.output_dir)).expanduser())
+    check_launch(config)
+    output.check(config)
+    setup = _set_up(config, output.path, output.resumable(config.overwrite))
     saves, model = setup.args.should_save, None
 
     with ExitStack() as stack:
@@ -63,15 +66,13 @@ def train(settings: Settings, callbacks: Sequence[TrainerCallback] = ()) -> Trai
         run = output.current
         if saves:
             stack.enter_context(output.locked())
-            run = output.claim(setup.record, setup.recipe, settings.overwrite)
+            run = output.claim(setup.record, setup.recipe, config.overwrite)
         # The other processes wait here for the one that saves.
         run, record = broadcast_object_list([run, run.record() if saves else None])
         if not record["finished"]:
             trainer = make_trainer(setup, run, output.path, callbacks)
-            checkpointer = Checkpointer(
-                keep=given.get("save_total_limit", KEPT_CHECKPOINTS),
-                timed=given.get("save_strategy") != "no",
-            )
+            keep = KEPT_CHECKPOINTS if config.save_total_limit is None else config.save_total_limit
+            checkpointer = Checkpointer(keep, timed=config.save_strategy != "no")
             # Held to the end, so that a signal after the last step waits for the model.
             stack.enter_context(checkpointer.catching_signals())
             fit(trainer, setup, run, checkpointer)
@@ -82,21 +83,15 @@ def train(settings: Settings, callbacks: Sequence[TrainerCallback] = ()) -> Trai
         return _report(output.current, setup, model)
 
 
-def _set_up(settings: Settings, output: Path, earlier: RunFolder | None) -> Setup:
+def _set_up(config: TrainingConfig, output: Path, earlier: RunFolder | None) -> Setup:
     """Reads the inputs as the `earlier` run did, unless this turns out to be another run."""
-    pinned = settings
-    if earlier:
-        moments = settings.moments or earlier.moments()
-        pinned = dataclasses.replace(settings, revisions=earlier.revisions(), moments=moments)
     earlier_record = earlier.record() if earlier else None
-    inputs = load_inputs(pinned, earlier)
+    inputs = load_inputs(config, earlier)
     start, data = inputs.start, inputs.data
     parameters = start.model.num_parameters()
-    plan = make_plan(pinned, start.model.config, parameters, len(data.train), data.train.tokens)
+    plan = make_plan(config, start.model.config, parameters, len(data.train), data.train.tokens)
     args = training_arguments(plan, output, validates=len(data.validation) > 0)
-    if args.use_cpu:
-        hardware.tune_cpu(settings.threads)
-    recipe = resolved_recipe(pinned, plan, inputs)
+    recipe = resolved_recipe(config, plan, inputs)
     facts = {
         "parameters": parameters,
         "tokens": plan.tokens,
@@ -106,10 +101,10 @@ def _set_up(settings: Settings, output: Path, earlier: RunFolder | None) -> Setu
         "gradient_accumulation_steps": args.gradient_accumulation_steps,
     }
     record = new_record(recipe, start.fingerprint, data, facts)
-    if settings.overwrite and earlier_record and earlier_record["identity"] != record["identity"]:
+    if config.overwrite and earlier_record and earlier_record["identity"] != record["identity"]:
         del inputs, start, data
-        return _set_up(settings, output, None)
-    return Setup(pinned, inputs, plan, args, recipe, record)
+        return _set_up(config, output, None)
+    return Setup(config, inputs, plan, args, recipe, record)
 
 
 def _report(run: RunFolder, setup: Setup, trained: PreTrainedModel | None) -> TrainingRun:
@@ -130,7 +125,7 @@ def _report(run: RunFolder, setup: Setup, trained: PreTrainedModel | None) -> Tr
         logger.info(f"Saved the model to {run.path}.")
     else:
         logger.info(f"{run.path} already holds this run, finished. --overwrite trains it again.")
-        if setup.settings.license:
+        if setup.config.license:
             _write_card(run, setup, None)
     if trained is not None:
         with _optional("a sample"):

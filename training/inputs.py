@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 from atom_hf import hardware, prompt_formats
 from atom_hf.data.encoding import Encoder
@@ -12,14 +12,16 @@ from atom_hf.data.preview import preview
 from atom_hf.data.records import Documents, Examples
 from atom_hf.data.sources import EXAMPLES, VALIDATION, Source
 from atom_hf.formats.configs import BUNDLED
+from atom_hf.formats.tokenizer_files import load_tokenizer
 from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.generation import end_tokens, generate_text
 from atom_hf.training import models
+from atom_hf.training.checkpoints import checkpoint_to_resume
+from atom_hf.training.config import TrainingConfig
 from atom_hf.training.data import format_1
 from atom_hf.training.data.corpus import Data, prepare
 from atom_hf.training.plan import sequence_length
 from atom_hf.training.run_folder import RunFolder
-from atom_hf.training.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -37,34 +39,35 @@ class Inputs:
     length: int  # of a window, or of the longest example
 
 
-def with_default_inputs(settings: Settings) -> Settings:
-    if not settings.data and settings.task == "pretrain":
+def with_default_inputs(config: TrainingConfig) -> TrainingConfig:
+    if not config.data and config.task == "pretrain":
         raise AtomError("Give --data: text files, a folder or a hub data set. See --help.")
-    if not settings.model and not settings.shape:
-        start = {"model": BUNDLED} if settings.task == "sft" else {"shape": "mini"}
-        settings = dataclasses.replace(settings, **start)  # type: ignore[arg-type]
-    return dataclasses.replace(settings, data=settings.data or [EXAMPLES])
+    if not config.model and not config.shape:
+        config = (
+            config.changed(model=BUNDLED) if config.task == "sft" else config.changed(shape="mini")
+        )
+    return config.with_defaults(data=[EXAMPLES], output_dir=f"runs/{config.task}")
 
 
-def load_inputs(settings: Settings, earlier: RunFolder | None) -> Inputs:
+def load_inputs(config: TrainingConfig, earlier: RunFolder | None) -> Inputs:
     """`earlier` is a run to resume, whose data is read as its format has it."""
     old = earlier if earlier and earlier.record()["format"] == 1 else None
-    sources = _locate(settings, as_format_1=bool(old))
-    start, encoder, length = _open_model(settings, sources, old)
-    arguments = sources.train, sources.validation, encoder, length, settings.task == "sft"
+    sources = _locate(config, earlier.revisions() if earlier else {}, as_format_1=bool(old))
+    start, encoder, length = _open_model(config, sources, old)
+    arguments = sources.train, sources.validation, encoder, length, config.task == "sft"
     if old:
-        seed = settings.trainer.get("data_seed", settings.trainer.get("seed", 42))
+        seed = config.seed if config.data_seed is None else config.data_seed
         data = format_1.prepare(*arguments, seed)
     else:
-        data = prepare(*arguments, settings.trainer.get("data_seed", 0), start.seen)
+        data = prepare(*arguments, config.data_seed or 0, start.seen)
     _record_prompt_format(encoder, data)
     return Inputs(sources, start, data, length)
 
 
-def preview_inputs(settings: Settings) -> str:
-    sources = _locate(settings)
-    _, encoder, length = _open_model(settings, sources)
-    form = Examples(length) if settings.task == "sft" else Documents()
+def preview_inputs(config: TrainingConfig) -> str:
+    sources = _locate(config, {})
+    _, encoder, length = _open_model(config, sources)
+    form = Examples(length) if config.task == "sft" else Documents()
     return "\n".join(preview(source, encoder, form) for source in sources.train)
 
 
@@ -76,17 +79,26 @@ def save_inputs(inputs: Inputs, folder: Path) -> None:
         inputs.start.model.generation_config.save_pretrained(folder)
 
 
-def _locate(settings: Settings, as_format_1: bool = False) -> Sources:
-    train = settings.sources(settings.data)
-    validation = settings.sources(settings.eval_data, training=False)
-    text = settings.sources(settings.tokenizer_data)
+def _locate(
+    config: TrainingConfig, revisions: dict[str, str], as_format_1: bool = False
+) -> Sources:
+    """`revisions` has the commits of hub data sets that name none."""
+
+    def pinned(sources: list[Source]) -> list[Source]:
+        return [
+            dataclasses.replace(source, revision=source.revision or revisions.get(source.path))
+            for source in sources
+        ]
+
+    train, text = pinned(config.sources(config.data)), pinned(config.sources(config.tokenizer_data))
+    validation = pinned(config.sources(config.eval_data, training=False))
     # The start of a hub data set is all that these need, so the rest is not downloaded.
-    if settings.preview or (settings.max_tokens and len(train) == 1 and not as_format_1):
+    if config.preview or (config.max_tokens and len(train) == 1 and not as_format_1):
         train = [_streamed(source) for source in train]
-    train = [_with_stream_budget(source, settings, len(train)) for source in train]
+    train = [_with_stream_budget(source, config, len(train)) for source in train]
     if as_format_1:
         return Sources(*(list(map(format_1.locate, group)) for group in (train, validation, text)))
-    examples = settings.task == "sft"
+    examples = config.task == "sft"
     train = [source.locate(examples) for source in train]
     validation = [source.locate(examples, VALIDATION) for source in validation]
     beside = [source.validation() for source in train if source.validation_files]
@@ -98,36 +110,42 @@ def _streamed(source: Source) -> Source:
     return dataclasses.replace(source, streaming=True) if is_undecided else source
 
 
-def _with_stream_budget(source: Source, settings: Settings, sources: int) -> Source:
+def _with_stream_budget(source: Source, config: TrainingConfig, sources: int) -> Source:
     """A stream may be endless, so it is read only as far as the run needs."""
     if not (source.streaming and source.on_hub) or source.tokens or source.records:
         return source
-    if not settings.max_tokens and not settings.preview:
+    if not config.max_tokens and not config.preview:
         raise AtomError(f"Streaming {source.path} needs a budget. Pass --max_tokens.")
-    budget = settings.max_tokens // sources if settings.max_tokens else None
+    budget = config.max_tokens // sources if config.max_tokens else None
     return dataclasses.replace(source, tokens=budget)
 
 
 def _open_model(
-    settings: Settings, sources: Sources, format_1_run: RunFolder | None = None
+    config: TrainingConfig, sources: Sources, format_1_run: RunFolder | None = None
 ) -> tuple[models.Start, Encoder, int]:
     """Also returns the sequence length."""
-    if not settings.shape:
-        start = models.from_weights(settings, any_tokenizer=bool(format_1_run))
-    elif format_1_run and not settings.tokenizer:
-        start = models.from_scratch(settings, format_1.tokenizer_of(format_1_run.path))
+    if not config.shape:
+        start = models.from_weights(config, any_tokenizer=bool(format_1_run))
+    elif format_1_run and not config.tokenizer:
+        start = models.from_scratch(config, _tokenizer_of(format_1_run.path))
     else:
-        text = sources.tokenizer or ([] if settings.task == "sft" else sources.train)
-        tokenizer = models.new_tokenizer(settings, text, sources.validation)
-        start = models.from_scratch(settings, tokenizer)
+        text = sources.tokenizer or ([] if config.task == "sft" else sources.train)
+        tokenizer = models.new_tokenizer(config, text, sources.validation)
+        start = models.from_scratch(config, tokenizer)
     model = start.model
-    if hardware.is_sharded(settings.trainer) and model.config.model_type == "atom":
+    if hardware.is_sharded(config.fsdp) and model.config.model_type == "atom":
         raise AtomError(
             "FSDP would save an Atom without its code. Start from a plain Llama "
             "(`atom-hf export --format llama` writes one), or launch without FSDP."
         )
     encoder = Encoder(start.tokenizer, end_tokens(model, start.tokenizer))
-    return start, encoder, sequence_length(settings, model.config.max_position_embeddings)
+    return start, encoder, sequence_length(config, model.config.max_position_embeddings)
+
+
+def _tokenizer_of(run: Path) -> PreTrainedTokenizerFast:
+    """The one that a run of format 1 trained, which today's rules would not give again."""
+    is_finished = (run / "tokenizer.json").exists()
+    return load_tokenizer(run if is_finished else checkpoint_to_resume(run) or run)
 
 
 def _record_prompt_format(encoder: Encoder, data: Data) -> None:

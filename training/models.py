@@ -24,7 +24,7 @@ from atom_hf.modeling.modeling_atom import AtomForCausalLM
 from atom_hf.modeling.prompts import check_vocabulary
 from atom_hf.modeling.strict_loading import read_json, weight_files
 from atom_hf.prompt_formats import record_prompt_format
-from atom_hf.training.settings import Settings
+from atom_hf.training.config import TrainingConfig
 
 SHAPE_KEYS = (
     "hidden_size",
@@ -46,7 +46,7 @@ class Start:
     model: PreTrainedModel
     tokenizer: PreTrainedTokenizerFast
     fingerprint: str  # of the weights or, from scratch, of the shape
-    bundled: bool = False
+    transient: Path | None = None  # its folder, if that may not outlive an adapter
     seen: Seen = field(default_factory=Seen)
 
 
@@ -55,32 +55,32 @@ def shape_config(shape: str) -> dict[str, Any]:
         return dict(zip(SHAPE_KEYS, SHAPES[shape], strict=True))
     if not Path(shape).is_file():
         raise AtomError(f"--shape {shape} is neither a config file nor one of {', '.join(SHAPES)}.")
-    config = read_json(Path(shape))
-    if missing := [key for key in SHAPE_KEYS[:-1] if key not in config]:
+    given = read_json(Path(shape))
+    if missing := [key for key in SHAPE_KEYS[:-1] if key not in given]:
         raise AtomError(f"{shape} does not give {', '.join(missing)}.")
     ignored = ("model_type", "architectures", "dtype", "torch_dtype")
-    return {"vocab_size": 8192} | {key: config[key] for key in config if key not in ignored}
+    return {"vocab_size": 8192} | {key: given[key] for key in given if key not in ignored}
 
 
-def from_weights(settings: Settings, any_tokenizer: bool = False) -> Start:
-    assert settings.model
-    source = locate(settings.model)
+def from_weights(config: TrainingConfig, any_tokenizer: bool = False) -> Start:
+    assert config.model
+    source = locate(config.model)
     # In fp32 whatever the checkpoint holds: 16-bit weights would round small updates away.
     model, tokenizer = load(source, dtype=torch.float32)
-    _require_room(model, settings)
+    _require_room(model, config)
     is_adapter = hasattr(model, "peft_config")
-    if is_adapter and settings.lora_rank:
+    if is_adapter and config.lora_rank:
         raise AtomError(f"{source} is an adapter. Merge it first: atom-hf convert {source} OUT")
     model = merge_adapter(model).requires_grad_(True)
     # The library gives the pad row no gradient, and that row is often the end token's.
     model.get_input_embeddings().padding_idx = None
-    if settings.tokenizer:
-        own, tokenizer = tokenizer, load_tokenizer(settings.tokenizer)
+    if config.tokenizer:
+        own, tokenizer = tokenizer, load_tokenizer(config.tokenizer)
         check_vocabulary(model.config, tokenizer)
         if not any_tokenizer:
-            _require_same_ids(own, tokenizer, settings.tokenizer)
-        for config in (model.config, model.generation_config):
-            config.eos_token_id, config.bos_token_id = (
+            _require_same_ids(own, tokenizer, config.tokenizer)
+        for part in (model.config, model.generation_config):
+            part.eos_token_id, part.bos_token_id = (
                 tokenizer.eos_token_id,
                 tokenizer.bos_token_id,
             )
@@ -89,7 +89,9 @@ def from_weights(settings: Settings, any_tokenizer: bool = False) -> Start:
         raise AtomError(f"The tokenizer of {source} names no end token (eos_token).")
     files = weight_files(source, "adapter_model" if is_adapter else "model")
     folder = Path(source)
-    return Start(model, tokenizer, digest_files(files), folder == BUNDLED_FOLDER, Seen.read(folder))
+    # A later release may retrain the bundled model.
+    transient = folder if folder == BUNDLED_FOLDER or config.model_was_loaded else None
+    return Start(model, tokenizer, digest_files(files), transient, Seen.read(folder))
 
 
 def _require_same_ids(
@@ -105,54 +107,54 @@ def _require_same_ids(
 
 
 def new_tokenizer(
-    settings: Settings, sources: list[Source], eval_sources: list[Source]
+    config: TrainingConfig, sources: list[Source], eval_sources: list[Source]
 ) -> PreTrainedTokenizerFast:
     """For a model from scratch: the one that was named, or one that is trained on the sources."""
-    assert settings.shape
-    if settings.lora_rank:
+    assert config.shape
+    if config.lora_rank:
         raise AtomError("--lora_rank adapts trained weights. Give --model instead of --shape.")
-    if settings.tokenizer:
-        return load_tokenizer(settings.tokenizer)
+    if config.tokenizer:
+        return load_tokenizer(config.tokenizer)
     if not sources:
         raise AtomError("SFT from scratch needs --tokenizer. `atom-hf tokenizer` trains one.")
     return train_tokenizer(
         sources,
-        shape_config(settings.shape)["vocab_size"],
-        settings.special_tokens,
-        settings.tokenizer_documents,
-        eval_sources if settings.task == "pretrain" else (),
-        settings.trainer.get("data_seed", 0),
+        shape_config(config.shape)["vocab_size"],
+        config.special_tokens,
+        config.tokenizer_documents,
+        eval_sources if config.task == "pretrain" else (),
+        config.data_seed or 0,
     )
 
 
-def from_scratch(settings: Settings, tokenizer: PreTrainedTokenizerFast) -> Start:
-    assert settings.shape
-    shape = shape_config(settings.shape)
+def from_scratch(config: TrainingConfig, tokenizer: PreTrainedTokenizerFast) -> Start:
+    assert config.shape
+    shape = shape_config(config.shape)
     record_prompt_format(tokenizer, "raw", tokenizer.chat_template)  # whatever it was used for
     end = tokenizer.eos_token_id
     if end is None:
-        raise AtomError(f"The tokenizer {settings.tokenizer} names no end token (eos_token).")
+        raise AtomError(f"The tokenizer {config.tokenizer} names no end token (eos_token).")
     tokens = {"eos_token_id": end, "bos_token_id": tokenizer.bos_token_id, "pad_token_id": None}
     try:
-        config = AtomConfig(**shape | tokens | {"vocab_size": len(tokenizer)})
+        atom = AtomConfig(**shape | tokens | {"vocab_size": len(tokenizer)})
     except StrictDataclassError as error:
-        raise AtomError(f"{settings.shape} is not a valid shape: {error}") from error
-    if config.head_dim % 2 or config.num_attention_heads % config.num_key_value_heads:
+        raise AtomError(f"{config.shape} is not a valid shape: {error}") from error
+    if atom.head_dim % 2 or atom.num_attention_heads % atom.num_key_value_heads:
         raise AtomError(
-            f"{settings.shape} is not a valid shape: a head's width must be even, and "
+            f"{config.shape} is not a valid shape: a head's width must be even, and "
             "num_key_value_heads must divide num_attention_heads."
         )
     with torch.device("meta"):
-        _require_room(AtomForCausalLM(config), settings)
-    set_seed(settings.trainer.get("seed", 42))
-    model = AtomForCausalLM(config)
+        _require_room(AtomForCausalLM(atom), config)
+    set_seed(config.seed)
+    model = AtomForCausalLM(atom)
     model.generation_config = story_generation_config(end)
     return Start(model, tokenizer, digest(shape))
 
 
-def _require_room(model: PreTrainedModel, settings: Settings) -> None:
+def _require_room(model: PreTrainedModel, config: TrainingConfig) -> None:
     # On a CPU: each weight, its gradient and at least one moment, all in fp32.
-    in_full = hardware.device_type(settings.trainer) == "cpu" and not settings.lora_rank
+    in_full = hardware.device_type(config.use_cpu) == "cpu" and not config.lora_rank
     mend = "Use a smaller model, or --lora_rank."
     require_memory(model.num_parameters(), 12 if in_full else 4, "Training", mend)
 

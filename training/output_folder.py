@@ -21,10 +21,10 @@ from atom_hf.loading import MODEL_FILES
 from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.strict_loading import read_json
 from atom_hf.run_record import RECIPE, RECORD
+from atom_hf.training.config import TrainingConfig
 from atom_hf.training.manifest import config_last, move_in
 from atom_hf.training.progress import LOG
 from atom_hf.training.run_folder import RunFolder
-from atom_hf.training.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -38,27 +38,27 @@ class OutputFolder:
         self.current = RunFolder(path)
         self.next, self.incoming = RunFolder(path / NEXT), RunFolder(path / INCOMING)
 
-    def check(self, settings: Settings) -> None:
+    def check(self, config: TrainingConfig) -> None:
         """The checks that need no data, so that they can come before the slow part."""
         if self.path.is_file():
             raise AtomError(f"--output_dir {self.path} is a file.")
-        for origin in filter(None, (settings.model, settings.tokenizer)):
+        for origin in filter(None, (config.model, config.tokenizer)):
             self._refuse_origin(Path(origin).expanduser())
         # Beside the new model, any of these would be overwritten or be loaded as part of it.
         names = [*MODEL_FILES, *CODE, BASE_RECORD]
         record = self.current.record()
-        if settings.lora_rank and (settings.overwrite or not self.current.has_work()):
+        if config.lora_rank and (config.overwrite or not self.current.has_work()):
             names.append(f"{BASE_COPY}/config.json")
-        if settings.overwrite:
+        if config.overwrite:
             names += self.current.manifest()
         if not record:
             names += [RECORD, RECIPE, LOG]
-            if not settings.overwrite and (foreign := min(self.path.glob("[!.]*"), default=None)):
+            if not config.overwrite and (foreign := min(self.path.glob("[!.]*"), default=None)):
                 raise AtomError(
                     f"{self.path} holds files that are not this run's (such as {foreign.name}). "
                     "Choose another --output_dir, or pass --overwrite to write among them."
                 )
-        if settings.overwrite or not record.get("finished"):
+        if config.overwrite or not record.get("finished"):
             self.current.refuse_foreign_files(names)
 
     def _refuse_origin(self, origin: Path) -> None:

@@ -3,9 +3,9 @@
 Launch it with `accelerate launch` or `torchrun`. It takes the flags of `atom-hf pretrain`.
 """
 
+import runpy
 import sys
 
-from atom_hf.cli import main
-
 if __name__ == "__main__":
-    main(["pretrain", *sys.argv[1:]])
+    sys.argv.insert(1, "pretrain")
+    runpy.run_module("atom_hf", run_name="__main__")

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from transformers import TrainingArguments
 
+from atom_hf.training.config import TrainingConfig
 from atom_hf.training.data.corpus import Data
 from atom_hf.training.inputs import Inputs
 from atom_hf.training.models import SHAPES
 from atom_hf.training.plan import Plan
 from atom_hf.training.run_folder import FORMAT
-from atom_hf.training.settings import Settings
 
 PACKAGES = ("atom-hf", "transformers", "accelerate", "tokenizers", "datasets", "peft")
 # The settings that change the weights. Any other may differ when a run is resumed.
@@ -53,35 +53,38 @@ LEFT_OUT = ("hub_token", "output_dir", "local_rank", "gradient_accumulation_step
 FITTED = ("bf16", "fp16", "torch_compile", "per_device_train_batch_size")
 
 
-def resolved_recipe(settings: Settings, plan: Plan, inputs: Inputs) -> dict[str, Any]:
+def resolved_recipe(config: TrainingConfig, plan: Plan, inputs: Inputs) -> dict[str, Any]:
     """Every setting as it was settled, in the form of a recipe."""
-    recipe: dict[str, Any] = {"task": settings.task}
+    recipe: dict[str, Any] = {"task": config.task}
     for name in ("model", "shape", "tokenizer"):
-        place = getattr(settings, name)
+        place = getattr(config, name)
         is_path = place and place not in SHAPES and Path(place).expanduser().exists()
         recipe[name] = str(Path(place).expanduser().absolute()) if is_path else place
+    if config.model_was_loaded:
+        recipe["model"] = "(a model in memory)"
     recipe |= {
         "tokenizer_data": [source.describe() for source in inputs.sources.tokenizer],
-        "tokenizer_documents": settings.tokenizer_documents,
-        "special_tokens": settings.special_tokens,
+        "tokenizer_documents": config.tokenizer_documents,
+        "special_tokens": config.special_tokens,
         "data": [source.describe() for source in inputs.sources.train],
         "eval_data": [source.describe() for source in inputs.sources.validation],
         "eval_tokens": plan.eval_tokens,
         "sequence_length": inputs.length,
         "batch_size": plan.batch_size,
-        "optimizer": plan.optimizer,
-        "moments": "bf16" if plan.lean_moments else settings.moments,
-        "embedding_learning_rate": plan.embedding_learning_rate,
-        "word_weight": settings.word_weight,
-        "lora_rank": settings.lora_rank,
-        "lora_alpha": settings.lora_scale,
-        "license": settings.license,
+        "optimizer": plan.config.optimizer,
+        "embedding_learning_rate": plan.config.embedding_learning_rate,
+        "word_weight": config.word_weight,
+        "lora_rank": config.lora_rank,
+        "lora_alpha": config.lora_scale,
+        "license": config.license,
     }
+    arguments = plan.config.training_arguments()
+    unused = {*LEFT_OUT, *(name for name in FITTED if getattr(config, name) is None)}
+    if plan.config.optimizer == "muon":
+        unused.add("optim")
     for item in dataclasses.fields(TrainingArguments):
-        unused = item.name in LEFT_OUT or (item.name == "optim" and plan.optimizer == "muon")
-        unused |= item.name in FITTED and item.name not in settings.trainer
-        if not unused and (item.name in plan.trainer or item.name in DECISIVE):
-            recipe[item.name] = _plain(plan.trainer.get(item.name, item.default))
+        if item.name not in unused and (item.name in arguments or item.name in DECISIVE):
+            recipe[item.name] = _plain(arguments.get(item.name, item.default))
     if "num_decay_steps" in (schedule := recipe["lr_scheduler_kwargs"]):
         # As a share, which still fits when the recipe is run shorter or longer.
         share = schedule["num_decay_steps"] / plan.steps
@@ -110,7 +113,7 @@ def new_record(
     }
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if isinstance(value, list):
         return [_plain(item) for item in value]
     return value.value if isinstance(value, enum.Enum) else value

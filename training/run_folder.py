@@ -77,10 +77,6 @@ class RunFolder:
         sources = [source for kind in kinds for source in recipe.get(kind, ())]
         return {source["path"]: source["revision"] for source in sources if "revision" in source}
 
-    def moments(self) -> str | None:
-        """How a run under way stores AdamW's state, which no new default or machine changes."""
-        return self.recipe().get("moments", "fp32") if checkpoint_folders(self.path) else None
-
     def manifest(self) -> Manifest:
         record = self.record()
         if isinstance(files := record.get("files", []), dict):

@@ -57,7 +57,7 @@ class AtomTrainer(Trainer):
         return DataLoader(
             self.train_dataset,
             batch_sampler=sampler,
-            collate_fn=partial(collate, loss_weight=self.plan.word_weight),
+            collate_fn=partial(collate, loss_weight=self.plan.config.word_weight or 1),
             num_workers=args.dataloader_num_workers,
             prefetch_factor=args.dataloader_prefetch_factor,
             pin_memory=args.dataloader_pin_memory and args.device.type == "cuda",
@@ -74,13 +74,13 @@ class AtomTrainer(Trainer):
         return super().training_step(model, inputs, *rest)
 
     def create_optimizer(self, *model: torch.nn.Module) -> torch.optim.Optimizer:
-        if self.plan.optimizer != "muon" or self.optimizer is not None:
+        if self.plan.config.optimizer != "muon" or self.optimizer is not None:
             return super().create_optimizer(*model)
         args, named = self.args, list(self.model.named_parameters())
         matrices = [weight for name, weight in named if name.endswith("proj.weight")]
         embeddings = [weight for name, weight in named if "embed" in name or "lm_head" in name]
         norm_weights = [weight for _, weight in named if weight.ndim == 1]
-        rate = self.plan.embedding_learning_rate or args.learning_rate
+        rate = self.plan.config.embedding_learning_rate or args.learning_rate
         self.optimizer = Muon(
             [
                 {"params": matrices, "muon": True, "momentum": 0.9, "lr": args.learning_rate},

@@ -15,15 +15,12 @@ from atom_hf.cli import (
     playground,
     story,
     tokenizer,
+    train,
     upload,
 )
 from atom_hf.cli.console import log_to_console, plain_errors
+from atom_hf.cli.options import note_repeats
 from atom_hf.validation import unknown_flag
-
-TRAINING = {
-    "pretrain": "train on plain text, from scratch or from weights",
-    "sft": "fine-tune on prompts and responses",
-}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -31,33 +28,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     log_to_console()
     arguments = sys.argv[1:] if arguments is None else arguments
     with plain_errors():
-        if arguments and arguments[0] in TRAINING:
-            _train(arguments[0], arguments[1:])
-        else:
-            options, unknown = _parser().parse_known_args(arguments)
-            if unknown:
-                raise unknown_flag(unknown[0], options.flags)
-            options.run(options)
-
-
-def _train(task: str, arguments: Sequence[str]) -> None:
-    # The Trainer is slow to import.
-    from atom_hf.training.checkpoints import Interrupted
-    from atom_hf.training.harness import train
-    from atom_hf.training.inputs import preview_inputs, with_default_inputs
-    from atom_hf.training.settings import parse_settings
-
-    settings = parse_settings(task, arguments)
-    if settings.preview:
-        print(preview_inputs(with_default_inputs(settings)))
-        return
-    try:
-        run = train(settings)
-    except Interrupted as stop:
-        sys.exit(128 + stop.signal_number)
-    if run.sample is not None:
-        print("A sample:", file=sys.stderr)
-        print(run.sample)
+        for task in train.SUMMARIES:
+            if arguments and arguments[0] == task:
+                return train.run(task, arguments[1:])
+        options, unknown = _parser().parse_known_args(arguments)
+        if unknown:
+            raise unknown_flag(unknown[0], options.parser._option_string_actions)
+        note_repeats(options.parser, arguments)
+        options.run(options)
 
 
 @cache
@@ -71,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in (story, generate, playground):
         command.add_to(commands)
-    for name, summary in TRAINING.items():
+    for name, summary in train.SUMMARIES.items():
         commands.add_parser(name, help=summary)
     for command in (tokenizer, annotate, evaluate, convert, export, upload):
         command.add_to(commands)

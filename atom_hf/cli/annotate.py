@@ -6,9 +6,8 @@ import random
 from argparse import Namespace
 from collections import Counter
 from pathlib import Path
-from typing import Any
 
-from atom_hf.cli.options import add_command, add_data, sources
+from atom_hf.cli.options import Commands, add_command, add_data, sources
 from atom_hf.data.documents import read_passages
 from atom_hf.data.rows import Report
 from atom_hf.files import new_file
@@ -19,7 +18,7 @@ from atom_hf.validation import count
 logger = logging.getLogger(__name__)
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: Commands) -> None:
     parser = add_command(commands, "annotate", "turn plain stories into SFT data", _annotate)
     add_data(parser, required=True)
     parser.add_argument("--output", type=Path, required=True, help="a new .jsonl file")

@@ -3,9 +3,8 @@
 import logging
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
 
-from atom_hf.cli.options import add_command
+from atom_hf.cli.options import Commands, add_command
 from atom_hf.exporting import PRECISIONS, convert
 from atom_hf.formats.foreign import ASSUMED, READING_OPTIONS
 from atom_hf.formats.roles import CHOICES
@@ -13,7 +12,7 @@ from atom_hf.formats.roles import CHOICES
 logger = logging.getLogger(__name__)
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: Commands) -> None:
     parser = add_command(commands, "convert", "write any layout as a standard folder", _convert)
     parser.add_argument("source", help="a folder or repo id; a LoRA adapter is merged")
     parser.add_argument("output", type=Path)

@@ -3,10 +3,10 @@
 import json
 from argparse import Namespace
 from dataclasses import asdict
-from typing import Any
 
 from atom_hf.cli.console import table
 from atom_hf.cli.options import (
+    Commands,
     add_command,
     add_data,
     add_model,
@@ -19,12 +19,12 @@ from atom_hf.data.sources import EXAMPLES
 from atom_hf.evaluation.adherence import evaluate_stories
 from atom_hf.evaluation.intervals import Interval
 from atom_hf.evaluation.perplexity import evaluate_perplexity
-from atom_hf.hardware import tune_cpu
+from atom_hf.hardware import tune_process
 from atom_hf.modeling.errors import AtomError
 from atom_hf.validation import count
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: Commands) -> None:
     group = commands.add_parser("eval", help="measure perplexity, or how stories keep to requests")
     measures = group.add_subparsers(required=True, metavar="MEASURE")
 
@@ -48,7 +48,7 @@ def _perplexity(options: Namespace) -> None:
     model, tokenizer = open_model(options.model)
     settings = {name: getattr(options, name) for name in ("window", "max_windows", "batch_size")}
     settings["baseline"] = open_model(options.baseline) if options.baseline else None
-    tune_cpu(None)
+    tune_process()
     results = {
         name: evaluate_perplexity(model, tokenizer, name, **settings, **reading(options))
         for name in options.data

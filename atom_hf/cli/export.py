@@ -3,15 +3,14 @@
 import logging
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
 
-from atom_hf.cli.options import add_command
+from atom_hf.cli.options import Commands, add_command
 from atom_hf.exporting import FORMATS, TOLERANCES, export
 
 logger = logging.getLogger(__name__)
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: Commands) -> None:
     parser = add_command(commands, "export", "write a stock Llama folder, or GGUF", _export)
     parser.add_argument("model")
     parser.add_argument("output", type=Path, help="a new folder, or NAME.gguf")

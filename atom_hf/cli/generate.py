@@ -1,13 +1,12 @@
 """`atom-hf generate`."""
 
 from argparse import Namespace
-from typing import Any
 
-from atom_hf.cli.options import add_command, add_model, add_sampling, open_model, sampling
+from atom_hf.cli.options import Commands, add_command, add_model, add_sampling, open_model, sampling
 from atom_hf.modeling.generation import stream_text
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: Commands) -> None:
     generate = add_command(commands, "generate", "continue a text", _generate)
     generate.add_argument("prompt", nargs="?", default="")
     generate.add_argument("--stop", action="append", help="end before this text; may be repeated")

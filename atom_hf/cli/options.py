@@ -1,26 +1,34 @@
 """Flags that several commands share."""
 
 import dataclasses
-from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
-from typing import Any
+import logging
+from argparse import ArgumentParser, Namespace, _AppendAction, _SubParsersAction
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, get_args, get_origin
 
 import torch
+from pydantic import BaseModel
+from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
-from atom_hf.data.sources import READING_FLAGS, Source
+from atom_hf.data.config import ReadingConfig
+from atom_hf.data.sources import Source
 from atom_hf.formats.adapters import merge_adapter
 from atom_hf.formats.configs import BUNDLED
 from atom_hf.loading import load
 from atom_hf.modeling.sampling import Sampling
+from atom_hf.validation import validated
+
+logger = logging.getLogger(__name__)
+
+Commands: TypeAlias = "_SubParsersAction[ArgumentParser]"
 
 
 def add_command(
-    commands: Any, name: str, summary: str, run: Callable[[Namespace], None]
+    commands: Commands, name: str, summary: str, run: Callable[[Namespace], None]
 ) -> ArgumentParser:
-    parser: ArgumentParser = commands.add_parser(
-        name, help=summary, description=summary, allow_abbrev=False
-    )
-    parser.set_defaults(run=run, flags=parser._option_string_actions)
+    parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    parser.set_defaults(run=run, parser=parser)
     return parser
 
 
@@ -30,7 +38,7 @@ def add_model(parser: ArgumentParser) -> None:
     )
 
 
-def open_model(source: str) -> tuple[Any, Any]:
+def open_model(source: str) -> tuple[PreTrainedModel, PreTrainedTokenizerFast]:
     """On the best device, with any adapter merged so that the CPU engine can run it."""
     model, tokenizer = load(source)
     device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
@@ -54,15 +62,35 @@ def sampling(options: Namespace) -> dict[str, Any]:
 def add_data(parser: ArgumentParser, required: bool = False) -> None:
     summary = "files, folders, globs or hub data sets"
     parser.add_argument("--data", nargs="+", action="extend", required=required, help=summary)
-    for name in READING_FLAGS:
-        many: dict[str, Any] = {"nargs": "+", "action": "extend"}
-        parser.add_argument(f"--{name}", **many if name in ("exclude", "prompt_column") else {})
+    add_fields(parser, ReadingConfig)
 
 
 def reading(options: Namespace) -> dict[str, Any]:
-    return {name: getattr(options, name) for name in READING_FLAGS}
+    return {name: getattr(options, name) for name in ReadingConfig.model_fields}
 
 
 def sources(options: Namespace) -> list[Source]:
-    defaults = {READING_FLAGS[name]: value for name, value in reading(options).items()}
+    defaults = validated(ReadingConfig, reading(options)).source_defaults()
     return [Source.parse(path, streaming=True, **defaults).locate() for path in options.data]
+
+
+def add_fields(parser: ArgumentParser, config: type[BaseModel]) -> None:
+    """A flag for each field. Its words are left for the config to convert."""
+    for name, field in config.model_fields.items():
+        spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
+        kinds = get_args(field.annotation) or (field.annotation,)
+        form: dict[str, Any] = {}
+        if bool in kinds:
+            form = {"nargs": "?", "const": True}
+        elif get_origin(getattr(kinds[0], "__origin__", None)) is list:
+            form = {"nargs": "+", "action": "extend"}
+        parser.add_argument(*spellings, help=(field.description or "").replace("%", "%%"), **form)
+
+
+def note_repeats(parser: ArgumentParser, arguments: Sequence[str]) -> None:
+    """A flag that takes a list gathers its values. Of any other, the last one counts."""
+    flags = parser._option_string_actions
+    named = (word.partition("=")[0] for word in arguments)
+    for action, times in Counter(flags[name] for name in named if name in flags).items():
+        if times > 1 and not isinstance(action, _AppendAction):
+            logger.warning(f"--{action.dest} is given {times} times. Only the last counts.")

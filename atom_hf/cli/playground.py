@@ -2,13 +2,12 @@
 
 from argparse import Namespace
 from importlib.util import find_spec
-from typing import Any
 
-from atom_hf.cli.options import add_command, add_model, open_model
+from atom_hf.cli.options import Commands, add_command, add_model, open_model
 from atom_hf.modeling.errors import AtomError
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: Commands) -> None:
     playground = add_command(commands, "playground", "try a model in the browser", _playground)
     add_model(playground)
     playground.add_argument("--host", default="127.0.0.1", help="default: this machine only")

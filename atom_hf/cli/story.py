@@ -3,15 +3,14 @@
 import dataclasses
 import json
 from argparse import Namespace
-from typing import Any
 
-from atom_hf.cli.options import add_command, add_model, add_sampling, open_model, sampling
+from atom_hf.cli.options import Commands, add_command, add_model, add_sampling, open_model, sampling
 from atom_hf.stories.request import Request
 from atom_hf.stories.text import FEATURES
 from atom_hf.stories.writing import write_story
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: Commands) -> None:
     story = add_command(commands, "story", "write a story that uses your words", _story)
     story.add_argument("--words", nargs="+", action="extend", help="such as run,shiny,happy")
     story.add_argument(

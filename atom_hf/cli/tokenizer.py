@@ -3,9 +3,8 @@
 import logging
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
 
-from atom_hf.cli.options import add_command, add_data, sources
+from atom_hf.cli.options import Commands, add_command, add_data, sources
 from atom_hf.data.bpe import train_tokenizer
 from atom_hf.files import new_folder
 from atom_hf.validation import count
@@ -13,7 +12,7 @@ from atom_hf.validation import count
 logger = logging.getLogger(__name__)
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: Commands) -> None:
     parser = add_command(commands, "tokenizer", "train a BPE tokenizer", _tokenizer)
     add_data(parser, required=True)
     parser.add_argument("--output_dir", type=Path, required=True)

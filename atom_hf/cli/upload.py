@@ -1,15 +1,14 @@
 """`atom-hf upload`."""
 
 from argparse import Namespace
-from typing import Any
 
 from tqdm import tqdm
 
-from atom_hf.cli.options import add_command
+from atom_hf.cli.options import Commands, add_command
 from atom_hf.hub.upload import upload
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: Commands) -> None:
     parser = add_command(commands, "upload", "send a model to the Hugging Face hub", _upload)
     parser.add_argument("model", help="a checkpoint, an adapter or an export")
     parser.add_argument("repo_id", help="OWNER/NAME")

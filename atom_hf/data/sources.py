@@ -5,11 +5,12 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from huggingface_hub.utils import HFValidationError, validate_repo_id
 
 from atom_hf.data import hub_datasets
+from atom_hf.data.config import SampleBy
 from atom_hf.data.folders import SPLITS, by_split, data_files, root_of
 from atom_hf.data.readers import READERS, is_saved_dataset, read_file, suffix_of
 from atom_hf.data.rows import Report, Row, Schema
@@ -21,15 +22,8 @@ logger = logging.getLogger(__name__)
 
 EXAMPLES = "atom-examples"  # 36 model-written stories, with model-labelled words and summaries
 EXAMPLES_FILE = Path(__file__).with_name("examples.jsonl")
-SampleBy = Literal["file", "paragraph", "line"]  # what a document is in a text file
 # The splits to take, by preference, of a source that has several.
 TRAIN, VALIDATION, TEST = ("train",), ("validation", "test"), ("test", "validation")
-# The flags that say how to read a source, and the field that each sets.
-READING_FLAGS = {
-    **{name: name for name in ("text_column", "prompt_column", "response_column")},
-    **{name: name for name in ("sample_by", "encoding", "exclude")},
-    **{f"dataset_{name}": name for name in ("config", "split", "revision")},
-}
 
 
 @dataclass(frozen=True)

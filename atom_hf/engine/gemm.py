@@ -11,6 +11,7 @@ from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 
+from atom_hf.engine.compression import BLOCK, BLOCK_BYTES, add_outliers, decompress, emit_decompress
 from atom_hf.engine.intrinsics import (
     F32,
     I8,
@@ -26,15 +27,14 @@ from atom_hf.engine.intrinsics import (
 )
 from atom_hf.engine.layout import (
     BFLOAT16,
+    COMPRESSED,
     FLOAT32,
     GROUP,
     INT8,
     PANEL,
     PANEL_GROUP_BYTES,
     ROW_GROUP_BYTES,
-    COMPRESSED,
 )
-from atom_hf.engine.compression import BLOCK, BLOCK_BYTES, add_outliers, decompress, emit_decompress
 from atom_hf.engine.vectors import FLOATS, FUSED, PAIRS, broadcast, joined, widen
 
 _, CPU_NAME, _features = cpu_target.target_context.codegen().magic_tuple()

@@ -8,6 +8,7 @@ from atom_hf.engine.gemm import PREFETCH_DISTANCE, multiply, multiply_compressed
 from atom_hf.engine.intrinsics import floats, kernel, segment_at, words
 from atom_hf.engine.layout import (
     ADD,
+    COMPRESSED,
     DIGEST_WORDS,
     GATE,
     GROUP,
@@ -18,7 +19,6 @@ from atom_hf.engine.layout import (
     PANEL,
     ROW_GROUP_BYTES,
     SEGMENT,
-    COMPRESSED,
 )
 from atom_hf.engine.vectors import (
     VectorType,

@@ -4,18 +4,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from atom_hf.engine.compression import compress, compressed_bytes
 from atom_hf.engine.layout import (
     BFLOAT16,
+    COMPRESSED,
     FLOAT32,
     GROUP,
     INT8,
     PANEL,
     PANEL_GROUP_BYTES,
-    COMPRESSED,
     padded,
     paired,
 )
-from atom_hf.engine.compression import compress, compressed_bytes
 
 AT_ONCE = 8 * PANEL  # out_features; few enough to stay in cache
 

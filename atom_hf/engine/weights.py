@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from atom_hf.engine import layout, speculative
 from atom_hf.engine.layout import (
     BFLOAT16,
+    COMPRESSED,
     FLOAT32,
     GROUP,
     HIDDEN,
@@ -21,7 +22,6 @@ from atom_hf.engine.layout import (
     PANEL_GROUP_BYTES,
     QKV,
     STEP,
-    COMPRESSED,
     address,
     aligned_zeros,
     padded,

@@ -13,11 +13,12 @@ import numpy as np
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
+from atom_hf.data.config import ReadingConfig
 from atom_hf.data.documents import read_passages
 from atom_hf.data.examples import holds_examples, read_examples
 from atom_hf.data.in_memory import Data
 from atom_hf.data.rows import Report
-from atom_hf.data.sources import EXAMPLES, READING_FLAGS, Source
+from atom_hf.data.sources import EXAMPLES, Source
 from atom_hf.evaluation.inputs import evaluating, one_source
 from atom_hf.evaluation.intervals import Interval, ratio_interval, share_interval
 from atom_hf.modeling.errors import AtomError
@@ -60,9 +61,8 @@ def evaluate_stories(
 
     `settings` takes the sampling settings, and the flags that say how to read the data.
     """
-    source = one_source(
-        data, {name: settings.pop(name) for name in READING_FLAGS.keys() & settings.keys()}
-    )
+    reading = {name: settings.pop(name) for name in ReadingConfig.model_fields if name in settings}
+    source = one_source(data, reading)
     requests = list(islice(requests_from(source, seed), max(0, stories)))
     if not requests:
         raise AtomError(f"{source.path} has no story with three content words.")

@@ -6,20 +6,19 @@ from contextlib import contextmanager
 
 from transformers import PreTrainedModel
 
+from atom_hf.data.config import ReadingConfig
 from atom_hf.data.in_memory import Data, as_entries
-from atom_hf.data.sources import READING_FLAGS, TEST, Source
+from atom_hf.data.sources import TEST, Source
 from atom_hf.formats.adapters import merge_adapter
 from atom_hf.modeling.errors import AtomError
-from atom_hf.validation import unknown_flag
+from atom_hf.validation import validated
 
 
 def one_source(data: Data, reading: dict[str, object]) -> Source:
     """Of a source that has splits, the test split or else the validation split."""
-    if unknown := sorted(reading.keys() - READING_FLAGS.keys()):
-        raise unknown_flag(unknown[0], READING_FLAGS)
+    defaults = validated(ReadingConfig, reading).source_defaults()
     if len(entries := as_entries(data)) > 1:
         raise AtomError("Evaluate one source at a time: a file, a folder, a glob or a data set.")
-    defaults = {READING_FLAGS[name]: value for name, value in reading.items()}
     return Source.parse(entries[0], streaming=True, **defaults).locate(splits=TEST)
 
 

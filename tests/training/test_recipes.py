@@ -3,9 +3,14 @@ import torch
 from transformers import TrainingArguments, get_scheduler
 
 from atom_hf import AtomConfig, hardware
+from atom_hf.cli.train import parse_flags
 from atom_hf.training.plan import make_plan
-from atom_hf.training.settings import parse_settings, recipe_names
+from atom_hf.training.recipe import make_config, recipe_names
 from tests.support import PUBLISHED, logged, record_of
+
+
+def parse_settings(task, flags):
+    return make_config(task, *parse_flags(task, flags))
 
 
 def planned(task, recipe, sequences, length, *flags):
@@ -14,7 +19,7 @@ def planned(task, recipe, sequences, length, *flags):
 
 
 def rate_at(plan, step):
-    args = plan.trainer
+    args = plan.config.training_arguments()
     optimizer = torch.optim.SGD([torch.zeros(1)], args["learning_rate"])
     schedule = get_scheduler(
         args["lr_scheduler_type"],
@@ -28,8 +33,8 @@ def rate_at(plan, step):
 
 def test_atom_sft_takes_5968_steps_over_191031_examples():
     _, plan = planned("sft", "atom-sft", 191_031, 272, "--per_device_train_batch_size", "32")
-    assert (plan.steps, plan.steps_per_epoch, plan.optimizer) == (5968, 2984, "adamw")
-    assert plan.trainer["gradient_accumulation_steps"] == 2
+    assert (plan.steps, plan.steps_per_epoch, plan.config.optimizer) == (5968, 2984, "adamw")
+    assert plan.config.gradient_accumulation_steps == 2
     assert [rate_at(plan, step) for step in (25, 50, 5968)] == pytest.approx([5e-5, 1e-4, 1e-5])
 
 
@@ -93,7 +98,7 @@ def test_every_recipe_runs_small_with_another_model_data_and_budget(
 def test_precision_follows_the_device(monkeypatch, device, feature, precision):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (feature, 5))
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {feature: True})
-    assert hardware.choose_precision(device, {}) == precision
+    assert hardware.choose_precision(device) == precision
 
 
 def test_a_long_run_is_compiled_only_where_there_is_a_compiler(monkeypatch):
@@ -111,14 +116,17 @@ def test_a_long_run_is_compiled_only_where_there_is_a_compiler(monkeypatch):
         (["--max_tokens", "1M", "--max_steps", "3"], "Give one"),
         (["--shape", "mini"], "not both"),
         (["--sequence_length", "65"], "context, 64"),
-        (["--learning_rate", "-1"], "--learning_rate must be above 0"),
+        (
+            ["--learning_rate", "-1"],
+            "--learning_rate cannot be '-1': input should be greater than 0",
+        ),
         (["--fp16", "--use_cpu"], "fp16 needs a GPU"),
         (["--report_to", "wandb"], "--report_to cannot be used"),
         (["--report_to", "foo"], "--report_to cannot be used"),
         (["--lr_scheduler_kwargs", '{"speed": 1}'], "--lr_scheduler_kwargs cannot be used"),
         (["--optim", "adamw_bnb_8bit"], "--optim or its settings"),
         (["--adam_beta1", "2"], "beta"),
-        (["--seed", "-1"], "--seed must be"),
+        (["--seed", "-1"], "--seed cannot be"),
         (["--encoding", "hex"], "--encoding hex"),
         (["--data", "{path: 5}"], "path cannot be 5"),
         (["--push_to_hub"], "not supported"),
@@ -141,5 +149,5 @@ def test_a_recorded_recipe_fits_a_shorter_run_and_another_machine(cli, commands,
     cli(*commands["pretrain"], "--max_steps", 20, "--output_dir", tmp_path / "run")
     recipe = tmp_path / "run" / "recipe.yaml"
     _, plan = planned("pretrain", str(recipe), 100, 32, "--max_steps", "10")
-    assert plan.trainer["lr_scheduler_kwargs"]["num_decay_steps"] == 7
+    assert plan.config.lr_scheduler_kwargs["num_decay_steps"] == 7
     assert not any(name in recipe.read_text() for name in ("bf16", "compile", "per_device"))

@@ -8,9 +8,10 @@ import torch
 from transformers import TrainerCallback
 
 import atom_hf
+from atom_hf.cli.train import parse_flags
 from atom_hf.training.checkpoints import Interrupted
 from atom_hf.training.harness import train
-from atom_hf.training.settings import parse_settings
+from atom_hf.training.recipe import make_config
 from tests.support import logged, python, weights
 
 
@@ -24,7 +25,7 @@ class StopAfter(TrainerCallback):
 
 
 def call(task, *flags, callbacks=()):
-    return train(parse_settings(task, [str(flag) for flag in flags]), callbacks)
+    return train(make_config(task, *parse_flags(task, list(map(str, flags)))), callbacks)
 
 
 def interrupt(*command, step=2):

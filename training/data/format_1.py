@@ -9,7 +9,6 @@ import hashlib
 from pathlib import Path
 
 import numpy as np
-from transformers import PreTrainedTokenizerFast
 
 from atom_hf.data.encoding import Encoder
 from atom_hf.data.folders import NOTICE, all_files
@@ -18,8 +17,6 @@ from atom_hf.data.records import Documents, Examples
 from atom_hf.data.sources import Source
 from atom_hf.data.store import Store, open_store
 from atom_hf.files import digest
-from atom_hf.formats.tokenizer_files import load_tokenizer
-from atom_hf.training.checkpoints import checkpoint_to_resume
 from atom_hf.training.data.corpus import Corpus, Data, SourceReport, index_records, within_budget
 
 SHARE, MOST_TOKENS = 0.05, 500_000
@@ -41,12 +38,6 @@ class _Corpus(Corpus):
 
     def window_start(self, index: int, window: int) -> int:
         return index * window
-
-
-def tokenizer_of(run: Path) -> PreTrainedTokenizerFast:
-    """The one that the run trained, which today's rules would not give again."""
-    is_finished = (run / "tokenizer.json").exists()
-    return load_tokenizer(run if is_finished else checkpoint_to_resume(run) or run)
 
 
 def locate(source: Source) -> Source:

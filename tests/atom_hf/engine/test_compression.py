@@ -6,10 +6,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from atom_hf.engine.layout import BFLOAT16, INPUTS, COMPRESSED, address
+from atom_hf.engine.layout import BFLOAT16, COMPRESSED, INPUTS, address
 from atom_hf.engine.thread_pool import THREAD_POOL
 from benchmarks.accuracy import batch_of
-from tests.atom_hf.engine.support import random_llama, compressing, worst_error
+from tests.atom_hf.engine.support import compressing, random_llama, worst_error
 
 LARGEST = torch.finfo(torch.bfloat16).max
 ODD = [0.0, -0.0, 1e-40, 2e-38, -1e-30, 3e-7, -(2.0**-17), 2.0**-15, 2.0**-14]

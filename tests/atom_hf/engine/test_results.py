@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from atom_hf import AtomError
-from atom_hf.engine.layout import BFLOAT16, FLOAT32, COMPRESSED
+from atom_hf.engine.layout import BFLOAT16, COMPRESSED, FLOAT32
 from benchmarks.accuracy import agreement, batch_of, engine_perplexity
-from tests.atom_hf.engine.support import random_llama, compressing, worst_error
+from tests.atom_hf.engine.support import compressing, random_llama, worst_error
 from tests.support import ROOT, python, through_torch
 
 
@@ -31,7 +31,9 @@ from tests.support import ROOT, python, through_torch
 )
 def test_any_shape_gives_torchs_logits(num_kv_heads, group, half, width, mlp, tied, lengths):
     heads = num_kv_heads * group
-    model = random_llama(heads, num_kv_heads, 2 * half, width * heads, mlp, tie_word_embeddings=tied)
+    model = random_llama(
+        heads, num_kv_heads, 2 * half, width * heads, mlp, tie_word_embeddings=tied
+    )
     assert worst_error(model, lengths) < 1e-4
     with compressing():
         assert worst_error(model.bfloat16().float(), lengths) < 1e-4

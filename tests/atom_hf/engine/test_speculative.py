@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from atom_hf.engine.batch import Batch
-from atom_hf.engine.speculative import WARMUP_TOKENS, DRAFT_LENGTHS, DraftLengthTuner
+from atom_hf.engine.speculative import DRAFT_LENGTHS, WARMUP_TOKENS, DraftLengthTuner
 from tests.support import through_torch
 
 
@@ -57,7 +57,9 @@ def test_every_width_gives_the_same_logits_and_torchs_text(request, monkeypatch,
     model, tokenizer = request.getfixturevalue(name)
     model, results = in_fp32(model), []
     for width in DRAFT_LENGTHS:
-        monkeypatch.setattr(DraftLengthTuner, "width", lambda self, left, width=width: min(width, left))
+        monkeypatch.setattr(
+            DraftLengthTuner, "width", lambda self, left, width=width: min(width, left)
+        )
         results.append(written(model, tokenizer, "The dog", **settings))
     for text, logits in results[1:]:
         assert text == results[0][0]
