@@ -96,11 +96,14 @@ def cpu_threads(threads: int | None) -> Iterator[None]:
             torch.set_num_threads(before)
 
 
+def activation_bytes(config: LlamaConfig) -> int:
+    """Of the activations that the layers keep for each token, with room to spare."""
+    return 8 * (6 * config.hidden_size + 2 * config.intermediate_size) * config.num_hidden_layers
+
+
 def micro_batch_tokens(device: str, config: LlamaConfig) -> int:
     """How many tokens to pass through the model at once."""
-    # Bytes per token of the activations that the layers keep, with room to spare.
-    width = 6 * config.hidden_size + 2 * config.intermediate_size
-    per_token = 8 * width * config.num_hidden_layers
+    per_token = activation_bytes(config)
     if device == "cuda":
         return int(torch.cuda.get_device_properties().total_memory // 2 // per_token)
     return min(4096, 2**30 // per_token)  # twice as many gain a CPU only 2%

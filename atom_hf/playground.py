@@ -10,7 +10,7 @@ import gradio as gr
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 from atom_hf.modeling.errors import AtomError
-from atom_hf.modeling.generation import stream_text
+from atom_hf.modeling.generation import Options, stream_text
 from atom_hf.stories.request import Request
 from atom_hf.stories.text import FEATURES
 from atom_hf.stories.writing import write_story
@@ -48,7 +48,7 @@ def _shown_errors() -> Iterator[None]:
         raise gr.Error(_inert(str(error)), print_exception=False) from error  # shown as HTML
 
 
-def _settings(temperature: float, top_k: int, top_p: float, seed: str) -> dict[str, Any]:
+def _settings(temperature: float, top_k: int, top_p: float, seed: str) -> Options:
     if seed.strip() and not seed.strip().isdecimal():
         raise AtomError("The seed must be a whole number, or empty.")
     chosen = int(seed) if seed.strip() else None
@@ -71,9 +71,8 @@ def build(model: PreTrainedModel, tokenizer: PreTrainedTokenizerFast) -> gr.Bloc
     def go_on(text: str, length: int, *sliders: Any) -> Iterator[str]:
         with _shown_errors():
             settings, shown = _settings(*sliders), 0.0
-            for piece in stream_text(
-                model, tokenizer, text, max_new_tokens=int(length), **settings
-            ):
+            settings["max_new_tokens"] = int(length)
+            for piece in stream_text(model, tokenizer, text, **settings):
                 text += piece
                 if time.monotonic() - shown > FRAME_SECONDS:
                     shown = time.monotonic()

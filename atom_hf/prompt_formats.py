@@ -55,17 +55,17 @@ def is_story_template(template: str) -> bool:
 
 
 def story_template(tokenizer: PreTrainedTokenizerFast) -> str:
-    return _opening(tokenizer) + headed_template(STORY)
+    return _bos_prefix(tokenizer) + headed_template(STORY)
 
 
 def instruction_template(tokenizer: PreTrainedTokenizerFast) -> str:
     """For conversations, where the model has no template of its own."""
-    return _opening(tokenizer) + headed_template(RESPONSE)
+    return _bos_prefix(tokenizer) + headed_template(RESPONSE)
 
 
 def bare_template(tokenizer: PreTrainedTokenizerFast, separator: str = "") -> str:
     """Each prompt as it is written, and then the separator."""
-    return _opening(tokenizer) + (
+    return _bos_prefix(tokenizer) + (
         f"{{% for message in messages %}}{REPLY}"
         "{% elif message.role == 'system' %}{{ message.content + '\\n' }}"
         f"{{% else %}}{{{{ message.content + {separator!r} }}}}"
@@ -73,7 +73,7 @@ def bare_template(tokenizer: PreTrainedTokenizerFast, separator: str = "") -> st
     )
 
 
-def _opening(tokenizer: PreTrainedTokenizerFast) -> str:
+def _bos_prefix(tokenizer: PreTrainedTokenizerFast) -> str:
     """`apply_chat_template` adds no BOS token, so the template writes the one that others get."""
     tokens = tokenizer.convert_ids_to_tokens(leading_ids(tokenizer))
     return "".join(f"{{{{ {token!r} }}}}" for token in tokens)

@@ -2,10 +2,11 @@
 
 import difflib
 import os
+import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, TypeVar
 
-from pydantic import BeforeValidator, TypeAdapter, ValidationError
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from atom_hf.modeling.errors import AtomError
 
@@ -25,6 +26,17 @@ def count(value: object) -> int:
     return int(number)
 
 
+def seconds(value: object) -> float:
+    """A length of time, written 90s, 10m, 1.5h or 1h30m. In Python, a number is seconds."""
+    if isinstance(value, int | float):
+        return value
+    text, part = str(value).replace(" ", "").lower(), r"(\d+(?:\.\d+)?)([smh])(?:ec|in|r)?"
+    if not re.fullmatch(f"(?:{part})+", text):
+        raise ValueError("input should have a unit, as in 90s, 10m or 1h30m")
+    units = {"s": 1, "m": 60, "h": 3600}
+    return sum(float(number) * units[unit] for number, unit in re.findall(part, text))
+
+
 def _listed(value: object) -> list[object]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
@@ -34,6 +46,7 @@ def _path_as_text(value: object) -> object:
 
 
 Count = Annotated[int, BeforeValidator(count)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(seconds)]
 Many = Annotated[list[T], BeforeValidator(_listed)]  # one item may stand for a list of it
 Place = Annotated[str, BeforeValidator(_path_as_text)]  # a path, or a name on the hub
 
@@ -50,6 +63,8 @@ def validated(kind: type[T], values: Mapping[str, object], prefix: str = "--") -
         name = str(fault["loc"][0])
         if fault["type"] == "extra_forbidden":
             raise unknown_flag(name, getattr(kind, "model_fields", ())) from error
+        if fault["type"] == "missing":
+            raise AtomError(f"{prefix}{name} is missing.") from error
         reason = reason[0].lower() + reason[1:]
         raise AtomError(f"{prefix}{name} cannot be {values[name]!r}: {reason}.") from error
 

@@ -3,7 +3,17 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import accuracy, decoding, interfaces, preparation, sft, throughput, time_to_loss
+from benchmarks import (
+    accuracy,
+    decoding,
+    interfaces,
+    planner,
+    preparation,
+    sft,
+    throughput,
+    time_to_loss,
+    tricks,
+)
 from benchmarks.corpus import Corpus
 
 PARTS = {
@@ -12,10 +22,13 @@ PARTS = {
     "sft": sft.measure,
     "smollm2": throughput.smollm2,
     "time-to-loss": time_to_loss.measure,
+    "shakespeare": planner.shakespeare,
+    "planner": planner.corpora,
     "decoding": decoding.measure,
     "engine-accuracy": accuracy.engine,
     "guide": accuracy.guide,
     "interfaces": interfaces.measure,
+    "tricks": tricks.measure,
 }
 
 if __name__ == "__main__":

@@ -17,7 +17,6 @@ import torch
 
 import atom_hf
 from atom_hf.engine.layout import aligned_zeros
-from atom_hf.engine.lookahead import PASSES
 from atom_hf.engine.speculative import WARMUP_TOKENS
 from atom_hf.engine.weights import COMPRESSED_FROM
 from atom_hf.formats.gguf_file import write_gguf
@@ -41,8 +40,8 @@ def ours(
         atom_hf.generate_text(pair[0], pair[1], prompt, **SAMPLING | length | more)
         return (counted or tokens) / (time.perf_counter() - began)
 
-    # This packs the weights, and lets the engine find its pace.
-    warm = PASSES if more.get("quantize") else 2 * WARMUP_TOKENS
+    # This packs the weights, and lets speculative decoding find its draft length.
+    warm = 1 if more.get("quantize") else 2 * WARMUP_TOKENS
     atom_hf.generate_text(
         pair[0], pair[1], PROMPT, min_new_tokens=warm, max_new_tokens=warm, **more
     )

@@ -125,7 +125,6 @@ def smollm2(corpus: Corpus) -> None:
         ),
         "stock, 4 windows at once": partial(stock, **_split(4096, 4096, 1024)),
         "atom-hf": partial(own, torch_compile=True),
-        "atom-hf, fp32 moments": partial(own, torch_compile=True, moments="fp32"),
     }
     rows: list[list[object]] = []
     for name, turns in _race(runs, "atom-hf", 4096).items():

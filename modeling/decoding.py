@@ -28,7 +28,7 @@ class Row:
     window: list[int]  # the tokens that the model sees
     draws: random.Random  # its own RNG, so that neither its batch nor the decoder changes its text
     steer: Callable[[np.ndarray], None] | None = None  # changes its logits before each choice
-    written: int = 0
+    written: int = 0  # new tokens so far
     active: bool = True
 
 
@@ -58,10 +58,9 @@ def decode(
 
     Between steps, the caller adds the tokens to the windows and deactivates rows.
     """
-    width = max(len(row.window) for row in rows)
     ids = _left_padded(rows, model.device)
     lengths = torch.tensor([len(row.window) for row in rows], device=model.device)
-    mask = torch.arange(width, 0, -1, device=model.device) <= lengths[:, None]
+    mask = torch.arange(ids.shape[1], 0, -1, device=model.device) <= lengths[:, None]
     past: dict[str, Cache] = {}
     while True:
         with torch.inference_mode():
@@ -74,7 +73,7 @@ def decode(
                 if row.steer:
                     row.steer(values)
             finite = logits.amax(-1, keepdim=True).isfinite()
-            ids = _choose(logits, rows, sampling).where(finite, -1)
+            ids = _sample(logits, rows, sampling).where(finite, -1)
         yield ids.flatten().tolist()
         kept = [index for index, row in enumerate(rows) if row.active]
         if not kept:
@@ -109,7 +108,7 @@ def warp(ids: Tensor, logits: Tensor, sampling: Sampling) -> Tensor:
     return logits
 
 
-def _choose(logits: Tensor, rows: list[Row], sampling: Sampling) -> Tensor:
+def _sample(logits: Tensor, rows: list[Row], sampling: Sampling) -> Tensor:
     """[rows, vocabulary] logits -> [rows, 1] token ids, by inverse transform sampling."""
     logits = warp(_left_padded(rows, logits.device), logits, sampling)
     if sampling.temperature == 0:

@@ -1,16 +1,17 @@
 """Text in, text out: tokenising, stop strings, streaming and the sliding window."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral
-from typing import Any, overload
+from typing import overload
 
 import numpy as np
 import torch
 from tokenizers.decoders import DecodeStream
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
+from typing_extensions import Unpack
 
 from .decoding import Row, choose_decoder, warp
 from .errors import AtomError
@@ -21,21 +22,45 @@ from .logits_processors import (
     build_warpers,
     fields_in_force,
 )
-from .prompts import HALF_CHARACTER, check_vocabulary, has_stray_space, leading_ids, open_sequence
-from .sampling import Sampling, listed
+from .prompts import (
+    LONGEST_TOKEN,
+    SURROGATE,
+    check_vocabulary,
+    leading_ids,
+    needs_token_healing,
+    open_sequence,
+)
+from .sampling import Sampling, SamplingOptions, listed
 
-BATCH_ROWS = 64  # longer lists run in turns, which bounds the KV cache
-LONGEST_TOKEN = 128  # characters; so a huge prompt is not tokenised only to be cut
+MAX_BATCH_SIZE = 64  # longer lists run in turns, which bounds the KV cache
 SPACES = (" ", "\u0120", "\u2581")  # as plain, byte-level and SentencePiece vocabularies write one
+Steer = Callable[[int, list[int], np.ndarray], None]  # prompt index, window, logits
+
+
+class Options(SamplingOptions, total=False):
+    seed: int | None
+    stop: str | list[str] | tuple[str, ...] | None
+    quantize: str | None
+    steer: Steer | None
 
 
 @overload
 def generate_text(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, prompt: str = "", **settings: Any
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerFast,
+    prompt: str = "",
+    *,
+    return_full_text: bool = True,
+    **settings: Unpack[Options],
 ) -> str: ...
 @overload
 def generate_text(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, prompt: list[str], **settings: Any
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerFast,
+    prompt: list[str],
+    *,
+    return_full_text: bool = True,
+    **settings: Unpack[Options],
 ) -> list[str]: ...
 def generate_text(
     model: PreTrainedModel,
@@ -43,7 +68,7 @@ def generate_text(
     prompt: str | list[str] = "",
     *,
     return_full_text: bool = True,
-    **settings: Any,
+    **settings: Unpack[Options],
 ) -> str | list[str]:
     """Returns the prompt and its continuation, or a list of them for a list of prompts.
 
@@ -53,7 +78,7 @@ def generate_text(
     called before each token of the prompt at that index, and may change the logits in place.
     """
     prompts = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
-    pieces = _start(model, tokenizer, prompts, **settings)
+    pieces = _generate(model, tokenizer, prompts, **settings)
     texts = [[text] if return_full_text else [] for text in prompts]
     for index, piece in pieces:
         texts[index].append(piece)
@@ -62,10 +87,13 @@ def generate_text(
 
 
 def stream_text(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, prompt: str = "", **settings: Any
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerFast,
+    prompt: str = "",
+    **settings: Unpack[Options],
 ) -> Iterator[str]:
     """Yields the continuation of one prompt in pieces. Takes the settings of `generate_text`."""
-    return (piece for _, piece in _start(model, tokenizer, [prompt], **settings) if piece)
+    return (piece for _, piece in _generate(model, tokenizer, [prompt], **settings) if piece)
 
 
 def end_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerFast) -> list[int]:
@@ -76,7 +104,7 @@ def end_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerFast) -> li
 
 
 class _Detokenizer:
-    """One row's tokens as text, holding back half a character or what may become a stop string."""
+    """Incremental detokenisation, holding back partial UTF-8 and what may become a stop string."""
 
     def __init__(
         self, tokenizer: PreTrainedTokenizerFast, anchor: list[int], stops: list[str], skip: str
@@ -96,8 +124,8 @@ class _Detokenizer:
         if found := [text.index(stop) for stop in self.stops if stop in text]:
             self.stopped, self.held = True, ""
             return text[: min(found)]
-        begun = (n for stop in self.stops for n in range(len(stop)) if text.endswith(stop[:n]))
-        safe = len(text) - max(begun, default=0)
+        prefixes = (n for stop in self.stops for n in range(len(stop)) if text.endswith(stop[:n]))
+        safe = len(text) - max(prefixes, default=0)
         self.held = text[safe:]
         return text[:safe]
 
@@ -113,15 +141,15 @@ class _Sequence:
     is_done: Callable[[list[int]], bool] | None
 
 
-def _start(
+def _generate(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerFast,
     prompts: list[str],
     seed: int | None = None,
-    stop: str | Sequence[str] | None = None,
+    stop: str | list[str] | tuple[str, ...] | None = None,
     quantize: str | None = None,
-    steer: Callable[[int, list[int], np.ndarray], None] | None = None,
-    **settings: Any,
+    steer: Steer | None = None,
+    **settings: Unpack[SamplingOptions],
 ) -> Iterator[tuple[int, str]]:
     """Checks a request at once, and returns its (prompt index, piece) pairs lazily."""
     sampling = Sampling.resolve(model.generation_config, settings)
@@ -138,6 +166,8 @@ def _start(
     warpers = build_warpers(stored) if sampling.temperature else []
     is_done = build_criterion(stored, tokenizer) if stop is None else None
 
+    sequences: list[_Sequence] = []
+
     def process(index: int, logits: np.ndarray) -> None:
         sequence, row = sequences[index], sequences[index].row
         if sequence.first_token_bias is not None and not row.written:
@@ -153,14 +183,13 @@ def _start(
 
     # Token healing: in training a space belongs to the word after it, so the model has hardly seen
     # one alone. It is taken off the prompt, and the first new token has to start with it.
-    stray = [has_stray_space(prompt, tokenizer) for prompt in prompts]
-    space_bias = _space_bias(tokenizer) if any(stray) else None
+    heals = [needs_token_healing(prompt, tokenizer) for prompt in prompts]
+    space_bias = _space_bias(tokenizer) if any(heals) else None
     leading, context = leading_ids(tokenizer), model.config.max_position_embeddings
     # Some decoders drop the space before the first token that they see, so they see this first.
     anchor = tokenizer.encode("a", add_special_tokens=False)
-    sequences: list[_Sequence] = []
     for index, prompt in enumerate(prompts):
-        bias = space_bias if stray[index] else None
+        bias = space_bias if heals[index] else None
         healed = "" if bias is None else " "
         tail = prompt[-context * LONGEST_TOKEN :].removesuffix(healed)
         ids = tokenizer.encode(tail, add_special_tokens=False, verbose=False)
@@ -176,8 +205,8 @@ def _start(
             row.steer = partial(process, index)
         text = _Detokenizer(tokenizer, anchor if prompt else [], stops, healed)
         sequences.append(_Sequence(row, ids, end - len(ids), text, processors, bias, is_done))
-    # Where `process` has warped the logits, the decoder has only to draw from them.
     longest = max((sequence.max_new_tokens for sequence in sequences), default=0)
+    # Where `process` has warped the logits, the decoder has only to draw from them.
     rest = replace(Sampling() if warpers else sampling, max_new_tokens=longest, min_new_tokens=0)
     return _decode(model, sequences, rest, end_ids, len(tokenizer), quantize)
 
@@ -189,7 +218,7 @@ def _check_request(prompts: list[str], stops: list[str], seed: object, quantize:
         raise AtomError(f'quantize must be "int8" or None, not {quantize!r}.')
     if kinds := [type(text).__name__ for text in prompts if not isinstance(text, str)]:
         raise AtomError(f"prompt must be a string, not {kinds[0]}.")
-    if any(HALF_CHARACTER.search(text) for text in prompts):
+    if any(SURROGATE.search(text) for text in prompts):
         raise AtomError("prompt holds half a character, or bytes that are not UTF-8.")
     if seed is not None and not isinstance(seed, Integral):
         raise AtomError(f"seed must be a whole number, not {seed!r}.")
@@ -220,7 +249,7 @@ def _decode(
     context, decode = model.config.max_position_embeddings, choose_decoder(model, quantize)
     waiting = list(range(len(sequences))) if sampling.max_new_tokens else []
     while waiting:
-        batch, waiting = waiting[:BATCH_ROWS], waiting[BATCH_ROWS:]
+        batch, waiting = waiting[:MAX_BATCH_SIZE], waiting[MAX_BATCH_SIZE:]
         for index in batch:
             sequences[index].row.active = True
         for tokens in decode([sequences[index].row for index in batch], sampling, vocabulary):
@@ -239,7 +268,7 @@ def _decode(
                     row.active = False
                     yield index, text.held
                 elif len(row.window) > context:
-                    # Starting again from the newer half costs one prefill per half context.
+                    # Sliding window: keeping the newer half costs one prefill per half context.
                     row.active, row.window = False, row.window[-((context + 1) // 2) :]
                     waiting.append(index)
             batch = [index for index in batch if sequences[index].row.active]

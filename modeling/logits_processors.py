@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import fields
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import transformers as hf  # which imports each processor only when it is first named
@@ -14,6 +14,7 @@ from .errors import AtomError
 from .sampling import Sampling
 
 Processor = Callable[[Tensor, Tensor], Tensor]  # [1, length] ids, [1, vocabulary] logits -> logits
+T = TypeVar("T")
 
 # Both tables are in the order of `generate`. Of the arguments: the field's value, the prompt's
 # length, the greatest total length and the end tokens.
@@ -69,12 +70,12 @@ def build_processors(
     stored: dict[str, Any], start: int, end: int, end_ids: list[int]
 ) -> list[Processor]:
     names = [name for name in PROCESSORS if name in stored]
-    return [_named(name, PROCESSORS[name], stored[name], start, end, end_ids) for name in names]
+    return [_build(name, PROCESSORS[name], stored[name], start, end, end_ids) for name in names]
 
 
 def build_warpers(stored: dict[str, Any]) -> list[Processor]:
     names = [name for name in WARPERS if name in stored]
-    return [_named(name, getattr(hf, WARPERS[name]), stored[name]) for name in names]
+    return [_build(name, getattr(hf, WARPERS[name]), stored[name]) for name in names]
 
 
 def build_criterion(
@@ -83,14 +84,14 @@ def build_criterion(
     """Whether the last token completes one of `stop_strings`. As in `generate`, it is kept."""
     if not stored.get("stop_strings"):
         return None
-    criterion = _named("stop_strings", hf.StopStringCriteria, tokenizer, stored["stop_strings"])
+    criterion = _build("stop_strings", hf.StopStringCriteria, tokenizer, stored["stop_strings"])
     return lambda ids: bool(criterion(torch.tensor([ids]), torch.empty(1, 0)))
 
 
-def _named(name: str, build: Callable[..., Processor], *arguments: object) -> Processor:
+def _build(name: str, build: Callable[..., Processor], *arguments: object) -> Processor:
     """A processor whose faults name its field. Some show only once it has seen the logits."""
 
-    def checked(call: Callable[..., Any], *given: object) -> Any:
+    def checked(call: Callable[..., T], *given: object) -> T:
         try:
             return call(*given)
         except (ValueError, TypeError, IndexError) as error:

@@ -79,7 +79,7 @@ class AtomForSequenceClassification(LlamaForSequenceClassification):
         input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         labels: Tensor | None = None,
-        **inputs: Any,
+        **inputs: object,
     ) -> ModelOutput:
         # Llama finds the last token by the pad id, and a caller may have padded with another.
         if input_ids is not None and attention_mask is not None:

@@ -18,6 +18,7 @@ ROOT = Path(__file__).parents[1]
 PUBLISHED = ROOT / "tests" / "fixtures" / "published"
 RECORDS = [json.loads(line) for line in EXAMPLES_FILE.read_text().splitlines()]
 STORIES = [record["story"] for record in RECORDS]
+LAST_WEIGHTS = ("--load_best_model_at_end", "false")  # for a run that is meant to overfit
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 
 

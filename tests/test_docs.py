@@ -12,7 +12,7 @@ from atom_hf.exporting import export_llama
 from tests.atom_hf.formats.layouts import ATOM_CARD, LAYOUTS, save_as
 from tests.support import RECORDS, ROOT, SMOLLM2, STORIES, write_jsonl
 
-SMALLER = {"--max_tokens": "3000", "--stories": "2", "--vocab_size": "600"}
+SMALLER = {"--max_tokens": "3000", "--time": "3s", "--stories": "2", "--vocab_size": "600"}
 ELSEWHERE = ("playground", "roneneldan")  # a server with a test of its own, and hub data
 PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
 
@@ -62,7 +62,7 @@ def test_the_three_jobs(follow, online):
 
 
 def test_the_reference_pages(follow, online):
-    for page in ("training", "data", "generating", "stories", "evaluation", "publishing"):
+    for page in ("training", "python", "data", "generating", "stories", "evaluation", "publishing"):
         follow(f"docs/{page}.md")
     assert (online.repos["you/my-model"] / "model.safetensors").exists()
 

@@ -25,7 +25,7 @@ def stored(tmp_path, monkeypatch):
 
 def command(name):
     return [
-        *RUNS[name].split(),
+        *RUNS[name].replace(" --moments bf16", "").split(),  # a flag that has gone
         "--batch_size",
         4,
         "--threads",
@@ -62,3 +62,10 @@ def test_a_finished_run_is_known_again_and_its_recipe_runs(cli, stored, name):
     cli(task, "--recipe", f"{name}/recipe.yaml", "--data", data, "--output_dir", "again",
         *(["--shape", "shape.json"] if name == "finished" else []))  # fmt: skip
     assert len(logged(stored / "again")) == len(EXPECTED[name]["losses"])
+
+
+def test_a_stored_recipe_that_names_bf16_moments_resumes_its_run(cli, stored):
+    name = "interrupted-chat"
+    assert "moments: bf16" in (stored / name / "recipe.yaml").read_text()
+    inputs = ["--model", "finished", "--data", "chats.jsonl", "--output_dir", name]
+    assert "Resuming from step 2." in cli("sft", "--recipe", f"{name}/recipe.yaml", *inputs).err

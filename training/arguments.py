@@ -16,7 +16,15 @@ from atom_hf.training.plan import Plan
 logger = logging.getLogger(__name__)
 
 
+def needs_stock_forward(config: TrainingConfig) -> bool:
+    """FSDP and these options hook into the stock forward pass, which takes the same batches."""
+    hooks = ("label_smoothing_factor", "use_liger_kernel")
+    return hardware.is_sharded(config.fsdp) or any(getattr(config, name, None) for name in hooks)
+
+
 def check_launch(config: TrainingConfig) -> None:
+    if config.word_weight and needs_stock_forward(config):
+        raise AtomError("--word_weight does not combine with FSDP, Liger or label smoothing.")
     if hardware.device_type(config.use_cpu) != "cpu":
         return
     if hardware.processes() > 1 and config.use_cpu is False:
@@ -38,14 +46,13 @@ def training_arguments(plan: Plan, output: Path, validates: bool) -> TrainingArg
         "ddp_find_unused_parameters": False,
         "ddp_broadcast_buffers": False,
     }
-    if validates and plan.steps >= 5000 and not (config.eval_steps or config.eval_strategy):
-        defaults |= {"eval_strategy": "steps", "eval_steps": plan.steps // 5}
     fixed = {
         "output_dir": str(output),
         "use_cpu": hardware.device_type(config.use_cpu) == "cpu",
         "logging_nan_inf_filter": False,
         "average_tokens_across_devices": True,
         "save_total_limit": None,  # `Checkpointer` removes old ones, once the new one is whole
+        "load_best_model_at_end": False,  # `EarlyStopping` sees to it
         "torch_compile": False,  # `PackedForward` compiles its own parts
     }
     if plan.precision == "fp32":

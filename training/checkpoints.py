@@ -14,6 +14,7 @@ from types import FrameType
 
 import torch
 from accelerate.utils import reduce
+from torch.nn.modules.module import _IncompatibleKeys
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from atom_hf.files import write_whole
@@ -26,6 +27,7 @@ logger = logging.getLogger(__name__)
 MANIFEST = "complete.json"
 SECONDS_BETWEEN_SAVES = 300
 SECONDS_AT_RISK = 30  # of training, should saving the final model fail
+SECONDS_WORTH_KEEPING = 5  # of training before the decay, should the run be extended
 
 
 class Interrupted(KeyboardInterrupt):
@@ -101,7 +103,6 @@ class CheckpointingTrainer(AtomTrainer):
             super()._save_checkpoint(model, trial)
         finally:
             self.args.output_dir = str(run)
-        _locate_best(self.state, run)
         self.accelerator.wait_for_everyone()
         if self.args.should_save:
             staged = run / STAGING / name
@@ -109,6 +110,13 @@ class CheckpointingTrainer(AtomTrainer):
             remove_checkpoint(run / name)  # a damaged one, which this run passed over
             move_in(staged, run / name)
         self.accelerator.wait_for_everyone()
+        _locate_best(self.state, run)
+
+    def _issue_warnings_after_load(self, load_result: _IncompatibleKeys) -> None:
+        if self.model.config.tie_word_embeddings:  # so the head is saved as the embedding
+            missing = [name for name in load_result.missing_keys if name != "lm_head.weight"]
+            load_result = load_result._replace(missing_keys=missing)
+        super()._issue_warnings_after_load(load_result)
 
     def _load_scaler(self, checkpoint: str | None) -> None:
         if self.accelerator.scaler is not None:  # a run begun in fp16 may go on without it
@@ -117,18 +125,24 @@ class CheckpointingTrainer(AtomTrainer):
 
 def _locate_best(state: TrainerState, run: Path) -> None:
     """The state names the best checkpoint by the path where it was written."""
-    if state.best_model_checkpoint:
-        state.best_model_checkpoint = str(run / Path(state.best_model_checkpoint).name)
+    best = run / f"checkpoint-{state.best_global_step}"
+    state.best_model_checkpoint = str(best) if best.exists() else None
 
 
 class Checkpointer(TrainerCallback):
     """Saves on a timer and on a signal, removes old checkpoints, and stops a run that diverges."""
 
     def __init__(self, keep: int, timed: bool) -> None:
+        self.began = time.monotonic()
         self.keep, self.timed = keep, timed
         self.signal = 0  # the one that this process received
         self.stop_with = 0  # the one that all processes act on
         self.saved_at = time.monotonic()
+
+    def _extension_step(self, args: TrainingArguments, state: TrainerState) -> int | None:
+        """The last step at the full rate, from which a longer run could go on."""
+        decay_steps = args.lr_scheduler_kwargs.get("num_decay_steps")
+        return state.max_steps - decay_steps if decay_steps and self.keep != 1 else None
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
@@ -166,6 +180,8 @@ class Checkpointer(TrainerCallback):
         if state.global_step == state.max_steps:
             patience = min(patience, SECONDS_AT_RISK)
         due = self.timed and time.monotonic() - self.saved_at > patience
+        if self.timed and state.global_step == self._extension_step(args, state):
+            due |= time.monotonic() - self.began > SECONDS_WORTH_KEEPING
         if args.world_size > 1:  # every process must save, and stop, at the same step
             votes = [due, self.signal == signal.SIGINT, self.signal == signal.SIGTERM]
             due, interrupt, terminate = reduce(torch.tensor(votes, device=args.device).int(), "sum")
@@ -206,7 +222,8 @@ class Checkpointer(TrainerCallback):
         if args.should_save and self.keep > 0:
             folders = checkpoint_folders(Path(args.output_dir))
             reached = [path for path in folders if step_of(path) <= state.global_step]
+            spared = state.best_global_step, self._extension_step(args, state)
             for old in reached[: -self.keep]:
-                if str(old) != state.best_model_checkpoint:
+                if step_of(old) not in spared:
                     remove_checkpoint(old)
         self.saved_at = time.monotonic()

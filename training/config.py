@@ -16,15 +16,16 @@ from atom_hf.data.config import ReadingConfig
 from atom_hf.data.sources import Source
 from atom_hf.hub.licenses import check_license
 from atom_hf.modeling.errors import AtomError
-from atom_hf.validation import Count, Many, Place, unknown_flag
+from atom_hf.validation import Count, Many, Place, Seconds, unknown_flag
 
 Task = Literal["pretrain", "sft"]
-LENGTHS = ("max_tokens", "max_steps", "num_train_epochs")
+LENGTHS = ("time", "max_tokens", "max_steps", "num_train_epochs")
 UNSUPPORTED = {
     "auto_find_batch_size": "lower --per_device_train_batch_size; the batch size stays as it is",
     "batch_eval_metrics": "validation measures only the loss",
     "deepspeed": "use FSDP for a model that one device cannot hold",
     "enable_jit_checkpoint": "SIGTERM already saves a checkpoint",
+    "greater_is_better": "validation measures only the loss",
     "ignore_data_skip": "a resumed run would see some data twice",
     "push_to_hub": "it would publish the whole run folder; upload the finished model instead",
     "resume_from_checkpoint": "run the same command again, and it resumes by itself",
@@ -58,13 +59,25 @@ class ModelConfig(BaseModel):
     """Model"""
 
     model: Place | None = Field(None, description="start from a folder, a repo id or atom-mini")
-    shape: Place | None = Field(None, description="or from scratch: mini, horizon, atom, a file")
+    shape: Place | None = Field(None, description="or from scratch: mini, horizon, atom or a file")
     lora_rank: Count | None = Field(None, description="train a LoRA adapter")
     lora_alpha: Positive | None = Field(None, description="train a LoRA adapter")
     tokenizer: Place | None = Field(None, description="default: the model's, or a new one")
     tokenizer_data: Many[Entry] | None = Field(None, description="for a new one")
     tokenizer_documents: Count | None = Field(None, description="for a new one")
     special_tokens: Many[str] | None = Field(None, description="for a new one")
+
+
+class ShapeConfig(BaseModel):
+    """Sizes from scratch (default: to suit the text and the run's length)"""
+
+    hidden_size: Count | None = Field(None, description="")
+    num_hidden_layers: Count | None = Field(None, description="")
+    num_attention_heads: Count | None = Field(None, description="")
+    num_key_value_heads: Count | None = Field(None, description="")
+    intermediate_size: Count | None = Field(None, description="")
+    max_position_embeddings: Count | None = Field(None, description="")
+    vocab_size: Count | None = Field(None, description="")
 
 
 class DataConfig(BaseModel):
@@ -80,18 +93,16 @@ class DataConfig(BaseModel):
 class OptimizationConfig(BaseModel):
     """Training"""
 
-    max_tokens: Count | None = Field(None, description="the run's length")
-    max_steps: Count | None = Field(None, description="the run's length")
-    num_train_epochs: Positive | None = Field(None, description="the run's length")
+    time: Seconds | None = Field(None, description="the run's length, such as 10m")
+    max_tokens: Count | None = Field(None, description="or any of these")
+    max_steps: Count | None = Field(None, description="or any of these")
+    num_train_epochs: Positive | None = Field(None, description="or any of these")
     sequence_length: Count | None = Field(None, description="tokens in a window or example")
     batch_size: Count | None = Field(None, description="sequences a step, over all processes")
     optimizer: Literal["muon", "adamw"] | None = Field(None, description="muon or adamw")
-    learning_rate: Positive | None = Field(
-        None, description="the second: with muon"
-    )
-    embedding_learning_rate: Positive | None = Field(
-        None, description="the second: with muon"
-    )
+    learning_rate: Positive | None = Field(None, description="the second: with muon")
+    embedding_learning_rate: Positive | None = Field(None, description="the second: with muon")
+    input_noise: float | None = Field(None, ge=0, le=1, description="for repeats; 0 turns it off")
     word_weight: Count | None = Field(None, description="of a story's requested words")
     threads: Count | None = Field(None, description="per process (default: all cores)")
 
@@ -100,6 +111,7 @@ class OutputConfig(BaseModel):
     """Output"""
 
     output_dir: Place | None = Field(None, description="default: runs/pretrain or runs/sft")
+    dry_run: bool = Field(False, description="show the plan, its time and its memory")
     overwrite: bool = Field(False, description="replace the run that is there")
     license: str | None = Field(None, description="for the model card, such as apache-2.0")
 
@@ -132,20 +144,28 @@ class TrainerConfig(BaseModel):
     save_strategy: Strategy | None = None
     save_steps: float | None = None
     logging_strategy: Strategy | None = None
+    load_best_model_at_end: bool | None = None
     save_total_limit: int | None = None
 
 
-GROUPS = (ModelConfig, DataConfig, ReadingConfig, OptimizationConfig, OutputConfig)
+GROUPS = (ModelConfig, ShapeConfig, DataConfig, ReadingConfig, OptimizationConfig, OutputConfig)
 
 
 class TrainingConfig(
-    ModelConfig, DataConfig, ReadingConfig, OptimizationConfig, OutputConfig, TrainerConfig
+    ModelConfig,
+    ShapeConfig,
+    DataConfig,
+    ReadingConfig,
+    OptimizationConfig,
+    OutputConfig,
+    TrainerConfig,
 ):
     """Takes any other field of `TrainingArguments` too, and hands it on to the Trainer."""
 
     model_config = ConfigDict(frozen=True, extra="allow", coerce_numbers_to_str=True)
 
     task: Task
+    timed_lengths: list[tuple[int, int]] | None = None  # in the recipe of a run under --time
     from_recipe: frozenset[str] = frozenset()  # such a value may be fitted to a smaller run
     model_was_loaded: bool = False  # so `model` is a temporary copy
 
@@ -153,6 +173,8 @@ class TrainingConfig(
     def _check(self) -> Self:
         if self.model and self.shape:
             raise AtomError("Give --model (from weights) or --shape (from scratch), not both.")
+        if self.model and (sizes := sorted(self.model_fields_set & set(ShapeConfig.model_fields))):
+            raise AtomError(f"--{sizes[0]} shapes a new model. Leave out --model to use it.")
         if len(lengths := [name for name in LENGTHS if getattr(self, name)]) > 1:
             raise AtomError(f"--{' and --'.join(lengths)} each set the run's length. Give one.")
         if self.bf16 and self.fp16:

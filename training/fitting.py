@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -9,13 +10,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from transformers import PrinterCallback, TrainerCallback, TrainingArguments
+from transformers import (
+    PreTrainedTokenizerFast,
+    PrinterCallback,
+    TrainerCallback,
+    TrainingArguments,
+)
 from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 
 from atom_hf.formats import adapters
-from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.strict_loading import read_json
 from atom_hf.training import models
+from atom_hf.training.arguments import needs_stock_forward
 from atom_hf.training.checkpoints import (
     Checkpointer,
     CheckpointingTrainer,
@@ -24,11 +30,15 @@ from atom_hf.training.checkpoints import (
     step_of,
 )
 from atom_hf.training.config import TrainingConfig
+from atom_hf.training.deadline import Deadline, ElasticDecay, Lengths
+from atom_hf.training.early_stopping import EarlyStopping
 from atom_hf.training.initialisation import initialise
 from atom_hf.training.inputs import Inputs, save_inputs
 from atom_hf.training.plan import Plan
-from atom_hf.training.progress import Progress
+from atom_hf.training.progress import Clock, Progress
 from atom_hf.training.run_folder import RunFolder
+from atom_hf.training.samples import ShowSamples
+from atom_hf.training.summary import describe
 from atom_hf.training.trainer import AtomTrainer, packed_forward
 
 logger = logging.getLogger(__name__)
@@ -47,14 +57,14 @@ class Setup:
 
 
 def make_trainer(
-    setup: Setup, run: RunFolder, output: Path, callbacks: Sequence[TrainerCallback]
+    setup: Setup, run: RunFolder, output: Path, clock: Clock, callbacks: Sequence[TrainerCallback]
 ) -> AtomTrainer:
     """The trainer writes to `run`, whose files will end up in `output`."""
     config, args = setup.config, setup.args
     start, data = setup.inputs.start, setup.inputs.data
     args.output_dir = str(run.path)
     model = start.model
-    if config.shape and setup.plan.config.optimizer == "muon":
+    if not config.model and setup.plan.config.optimizer == "muon":
         initialise(model, data.train)
     if config.model and config.lora_rank and config.lora_scale:
         base = Path(config.model).expanduser()
@@ -86,25 +96,42 @@ def make_trainer(
     trainer.remove_callback(DEFAULT_PROGRESS_CALLBACK)  # a terminal's bar or a notebook's table
     trainer.remove_callback(PrinterCallback)
     if args.should_save:
-        trainer.add_callback(Progress(run.path, lambda: trainer.tokens_seen))
+        trainer.add_callback(Progress(run.path, clock, lambda: trainer.tokens_seen))
+        if not trainer.is_fsdp_enabled:
+            trainer.add_callback(ShowSamples(setup.inputs))
+    if config.time:
+        trainer.add_callback(_deadline(setup, run, clock))
+    elif config.timed_lengths:
+        trainer.add_callback(ElasticDecay(config.timed_lengths))
+    if setup.plan.config.load_best_model_at_end:
+        is_length_fixed = config.max_steps or config.max_tokens or config.num_train_epochs
+        trainer.add_callback(EarlyStopping(may_stop=not is_length_fixed))
     for callback in callbacks:
         trainer.add_callback(callback)
     return trainer
 
 
+def _deadline(setup: Setup, run: RunFolder, clock: Clock) -> Deadline:
+    def record(lengths: Lengths) -> None:
+        if setup.args.should_save:
+            recipe, decay_begins, steps = run.recipe(), lengths[0][0], lengths[-1][1]
+            schedule = recipe["lr_scheduler_kwargs"] | {"num_decay_steps": 1 - decay_begins / steps}
+            chosen = {"max_steps": steps, "timed_lengths": [list(item) for item in lengths]}
+            run.write_recipe(recipe | chosen | {"lr_scheduler_kwargs": schedule})
+
+    return Deadline(setup.plan, clock, run.recipe().get("timed_lengths", []), record)
+
+
 def fit(trainer: AtomTrainer, setup: Setup, run: RunFolder, checkpointer: Checkpointer) -> None:
     args, config, validates = trainer.args, setup.config, len(setup.inputs.data.validation) > 0
-    _announce(trainer, setup.plan, setup.record)
+    logger.info(describe(setup.plan, setup.inputs))
     trainer.add_callback(checkpointer)
     checkpoint = checkpoint_to_resume(run.path)
     results = run.record().get("results", {})
     with ExitStack() as stack:
-        # FSDP and these options hook into the stock forward pass, which takes the same batches.
-        if not (trainer.is_fsdp_enabled or args.label_smoothing_factor or args.use_liger_kernel):
+        if not needs_stock_forward(config):
             llama = trainer.model.get_base_model() if config.lora_rank else trainer.model
             stack.enter_context(packed_forward(llama, trainer.plan))
-        elif config.word_weight:
-            raise AtomError("--word_weight does not combine with FSDP, Liger or label smoothing.")
         if checkpoint:
             logger.info(f"Resuming from step {step_of(checkpoint):,}.")
         elif config.model and validates and not trainer.is_fsdp_enabled:
@@ -120,22 +147,27 @@ def fit(trainer: AtomTrainer, setup: Setup, run: RunFolder, checkpointer: Checkp
         if trainer.tokens_seen:
             results["tokens_per_second"] = round(trainer.tokens_seen / (time.monotonic() - began))
         if validates:
-            results |= trainer.evaluate()
+            results |= _validate_best(trainer, setup.inputs.start.tokenizer)
     trainer.save_model(str(run.staged_model))
     if args.should_save:
+        plan, state = setup.plan, trainer.state
+        decay_steps = args.lr_scheduler_kwargs.get("num_decay_steps", state.max_steps)
+        tokens = round(plan.tokens * state.global_step / plan.expected_steps)
+        run.update(
+            steps=state.global_step, stable_steps=state.max_steps - decay_steps, tokens=tokens
+        )
         run.commit_model(results)
-    trainer.optimizer.state.clear()  # room for the decoder's copy of the weights
 
 
-def _announce(trainer: AtomTrainer, plan: Plan, record: dict[str, Any]) -> None:
-    trained, machine = trainer.get_num_trainable_parameters(), record["hardware"]
-    size = f"{record['parameters']:,} parameters"
-    threads = f", {machine['threads']} threads" if machine["device"] == "cpu" else ""
-    logger.info(
-        f"Model     {size}{f', adapter of {trained:,}' * (trained != record['parameters'])}\n"
-        f"Training  {plan.tokens:,} tokens in {plan.steps:,} steps of {plan.batch_size} sequences "
-        f"({plan.steps / plan.steps_per_epoch:.2f} epochs), {plan.config.optimizer}, "
-        f"rate {trainer.args.learning_rate:.2g}\n"
-        f"Device    {machine['device']} ({machine['name']}{threads}), {plan.precision}"
-        f"{', compiled' * plan.compiled}, {machine['processes']} process(es)"
-    )
+def _validate_best(trainer: AtomTrainer, tokenizer: PreTrainedTokenizerFast) -> dict[str, float]:
+    """Leaves the model with the weights that did best, if those were kept."""
+    state = trainer.state
+    results = trainer.validated if trainer.validated_at == state.global_step else trainer.evaluate()
+    keeps_best = trainer.plan.config.load_best_model_at_end and state.best_model_checkpoint
+    if keeps_best and state.best_metric < results["eval_loss"]:
+        logger.info(f"Keeping the weights of step {state.best_global_step:,}, which did best.")
+        trainer._load_best_model()
+        results |= {"eval_loss": state.best_metric, "best_step": state.best_global_step}
+    text = tokenizer.backend_tokenizer.decode(trainer.validation_targets())
+    bits = results["eval_loss"] * results["eval_tokens"] / math.log(2)
+    return results | {"eval_bits_per_byte": bits / max(1, len(text.encode()))}

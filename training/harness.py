@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -21,14 +22,16 @@ from atom_hf.training.arguments import check_launch, training_arguments
 from atom_hf.training.checkpoints import Checkpointer
 from atom_hf.training.config import TrainingConfig
 from atom_hf.training.fitting import Setup, fit, make_trainer
-from atom_hf.training.inputs import load_inputs, preview_inputs, sample, with_default_inputs
+from atom_hf.training.inputs import load_inputs, preview_inputs, with_default_inputs
 from atom_hf.training.manifest import matches
 from atom_hf.training.output_folder import OutputFolder
 from atom_hf.training.plan import make_plan
 from atom_hf.training.process import restoring_process
-from atom_hf.training.progress import draw_curve, read_history
-from atom_hf.training.record import new_record, resolved_recipe
+from atom_hf.training.progress import Clock, draw_curve, read_history
+from atom_hf.training.record import as_planned_before, new_record, resolved_recipe
 from atom_hf.training.run_folder import RunFolder
+from atom_hf.training.samples import sample
+from atom_hf.training.summary import describe, describe_cost
 
 logger = logging.getLogger(__name__)
 
@@ -42,23 +45,34 @@ class TrainingRun:
     output_dir: Path
     results: dict[str, float]
     history: list[dict[str, float]]  # the entries of log.jsonl
-    sample: str | None  # or the preview. None if the run had finished before.
+    sample: str | None  # or the preview or the plan. None if the run had finished before.
 
 
-def train(config: TrainingConfig, callbacks: Sequence[TrainerCallback] = ()) -> TrainingRun:
-    """Starts or resumes a run. On Ctrl-C or SIGTERM, saves it and raises `Interrupted`."""
+def train(
+    config: TrainingConfig, callbacks: Sequence[TrainerCallback] = (), began: float | None = None
+) -> TrainingRun:
+    """Starts or resumes a run. On Ctrl-C or SIGTERM, saves it and raises `Interrupted`.
+
+    `began` is the reading of the monotonic clock from which `config.time` counts.
+    """
+    clock = Clock(began or time.monotonic())
     config = with_default_inputs(config)
     with restoring_process(), hardware.cpu_threads(config.threads):
         if config.preview:
             return TrainingRun(Path(str(config.output_dir)), {}, [], preview_inputs(config))
-        return _train(config, callbacks)
+        return _train(config, callbacks, clock)
 
 
-def _train(config: TrainingConfig, callbacks: Sequence[TrainerCallback]) -> TrainingRun:
+def _train(
+    config: TrainingConfig, callbacks: Sequence[TrainerCallback], clock: Clock
+) -> TrainingRun:
     output = OutputFolder(Path(str(config.output_dir)).expanduser())
     check_launch(config)
     output.check(config)
     setup = _set_up(config, output.path, output.resumable(config.overwrite))
+    if config.dry_run:
+        text = f"{describe(setup.plan, setup.inputs)}\n{describe_cost(setup.plan, setup.inputs)}"
+        return TrainingRun(output.path, {}, [], text)
     saves, model = setup.args.should_save, None
 
     with ExitStack() as stack:
@@ -66,11 +80,14 @@ def _train(config: TrainingConfig, callbacks: Sequence[TrainerCallback]) -> Trai
         run = output.current
         if saves:
             stack.enter_context(output.locked())
-            run = output.claim(setup.record, setup.recipe, config.overwrite)
+            is_extension = not config.overwrite and output.is_extended_by(setup.record)
+            run = output.claim(setup.record, setup.recipe, config.overwrite or is_extension)
+            if is_extension:
+                output.continue_in(run, setup.plan.stable_steps)
         # The other processes wait here for the one that saves.
         run, record = broadcast_object_list([run, run.record() if saves else None])
         if not record["finished"]:
-            trainer = make_trainer(setup, run, output.path, callbacks)
+            trainer = make_trainer(setup, run, output.path, clock, callbacks)
             keep = KEPT_CHECKPOINTS if config.save_total_limit is None else config.save_total_limit
             checkpointer = Checkpointer(keep, timed=config.save_strategy != "no")
             # Held to the end, so that a signal after the last step waits for the model.
@@ -79,31 +96,49 @@ def _train(config: TrainingConfig, callbacks: Sequence[TrainerCallback]) -> Trai
             model = None if trainer.is_fsdp_enabled else trainer.model
         if not saves:
             return TrainingRun(output.path, {}, [], None)
+        if (
+            is_extension
+            and setup.plan.config.load_best_model_at_end
+            and output.discard_if_worse(run)
+        ):
+            logger.info("The longer run did no better on validation, so the earlier model stays.")
+            return TrainingRun(
+                output.path, output.current.record()["results"], read_history(output.path), None
+            )
         output.finalize(run)
         return _report(output.current, setup, model)
 
 
-def _set_up(config: TrainingConfig, output: Path, earlier: RunFolder | None) -> Setup:
+def _set_up(asked: TrainingConfig, output: Path, earlier: RunFolder | None) -> Setup:
     """Reads the inputs as the `earlier` run did, unless this turns out to be another run."""
     earlier_record = earlier.record() if earlier else None
+    config = as_planned_before(asked, earlier) if earlier else asked
     inputs = load_inputs(config, earlier)
     start, data = inputs.start, inputs.data
     parameters = start.model.num_parameters()
-    plan = make_plan(config, start.model.config, parameters, len(data.train), data.train.tokens)
+    plan = make_plan(
+        config,
+        start.model.config,
+        parameters,
+        len(data.train),
+        data.train.tokens,
+        data.validation.tokens,
+    )
     args = training_arguments(plan, output, validates=len(data.validation) > 0)
     recipe = resolved_recipe(config, plan, inputs)
     facts = {
         "parameters": parameters,
+        "steps": plan.expected_steps,
         "tokens": plan.tokens,
         "hardware": hardware.describe_hardware(args.device.type),
         "precision": plan.precision,
         "compiled": plan.compiled,
         "gradient_accumulation_steps": args.gradient_accumulation_steps,
     }
-    record = new_record(recipe, start.fingerprint, data, facts)
+    record = new_record(asked, recipe, inputs, facts)
     if config.overwrite and earlier_record and earlier_record["identity"] != record["identity"]:
         del inputs, start, data
-        return _set_up(config, output, None)
+        return _set_up(asked, output, None)
     return Setup(config, inputs, plan, args, recipe, record)
 
 
@@ -122,6 +157,10 @@ def _report(run: RunFolder, setup: Setup, trained: PreTrainedModel | None) -> Tr
             before, after = math.exp(results["eval_loss_before"]), math.exp(results["eval_loss"])
             change = f"{before:.3f} before, {after:.3f} after ({after / before - 1:+.1%})"
             logger.info(f"Validation perplexity: {change}")
+            if after > before:
+                logger.warning("The model got worse. Try a lower --learning_rate, or more data.")
+        if "eval_bits_per_byte" in results:
+            logger.info(f"Validation bits per byte: {results['eval_bits_per_byte']:.3f}")
         logger.info(f"Saved the model to {run.path}.")
     else:
         logger.info(f"{run.path} already holds this run, finished. --overwrite trains it again.")
@@ -129,7 +168,7 @@ def _report(run: RunFolder, setup: Setup, trained: PreTrainedModel | None) -> Tr
             _write_card(run, setup, None)
     if trained is not None:
         with _optional("a sample"):
-            text = sample(trained, setup.inputs)
+            text = sample(setup.inputs, 200 if setup.config.task == "sft" else 80)
     return TrainingRun(run.path, results, history, text)
 
 
@@ -171,14 +210,17 @@ def _naming_write_faults(folder: Path) -> Iterator[None]:
             "a batch size from --batch_size or a recipe stays as it is."
         ) from error
     except Exception as error:
-        from_torch_save = "enforce fail at inline_container" in str(error)
-        if not (
-            isinstance(error, OSError | SafetensorError)
-            or from_torch_save
-            or "os error" in str(error)
-        ):
+        if not _is_write_fault(error, folder):
             raise
         raise AtomError(
             f"Could not write to {folder} ({error}). If the disk is full, free some space and run "
             "the same command: it goes on from the last complete checkpoint."
         ) from error
+
+
+def _is_write_fault(error: Exception, folder: Path) -> bool:
+    if isinstance(error, OSError):  # which may also be a callback's, about a file of its own
+        file = error.filename
+        return not isinstance(file, str) or Path(file).absolute().is_relative_to(folder.absolute())
+    marks = ("enforce fail at inline_container", "os error")  # torch.save's, and tokenizers'
+    return isinstance(error, SafetensorError) or any(mark in str(error) for mark in marks)

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 
-from transformers import PreTrainedModel, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast
 
 from atom_hf import hardware, prompt_formats
 from atom_hf.data.encoding import Encoder
@@ -14,14 +14,15 @@ from atom_hf.data.sources import EXAMPLES, VALIDATION, Source
 from atom_hf.formats.configs import BUNDLED
 from atom_hf.formats.tokenizer_files import load_tokenizer
 from atom_hf.modeling.errors import AtomError
-from atom_hf.modeling.generation import end_tokens, generate_text
+from atom_hf.modeling.generation import end_tokens
 from atom_hf.training import models
 from atom_hf.training.checkpoints import checkpoint_to_resume
-from atom_hf.training.config import TrainingConfig
+from atom_hf.training.config import ShapeConfig, TrainingConfig
 from atom_hf.training.data import format_1
 from atom_hf.training.data.corpus import Data, prepare
 from atom_hf.training.plan import sequence_length
 from atom_hf.training.run_folder import RunFolder
+from atom_hf.training.shapes import choose_shape
 
 
 @dataclass(frozen=True)
@@ -42,10 +43,9 @@ class Inputs:
 def with_default_inputs(config: TrainingConfig) -> TrainingConfig:
     if not config.data and config.task == "pretrain":
         raise AtomError("Give --data: text files, a folder or a hub data set. See --help.")
-    if not config.model and not config.shape:
-        config = (
-            config.changed(model=BUNDLED) if config.task == "sft" else config.changed(shape="mini")
-        )
+    is_from_scratch = config.shape or config.model_fields_set & set(ShapeConfig.model_fields)
+    if config.task == "sft" and not is_from_scratch:
+        config = config.with_defaults(model=BUNDLED)
     return config.with_defaults(data=[EXAMPLES], output_dir=f"runs/{config.task}")
 
 
@@ -115,7 +115,10 @@ def _with_stream_budget(source: Source, config: TrainingConfig, sources: int) ->
     if not (source.streaming and source.on_hub) or source.tokens or source.records:
         return source
     if not config.max_tokens and not config.preview:
-        raise AtomError(f"Streaming {source.path} needs a budget. Pass --max_tokens.")
+        raise AtomError(
+            f"Streaming {source.path} needs a budget. Pass --max_tokens, or "
+            f'--data "{{path: {source.path}, tokens: 20M}}".'
+        )
     budget = config.max_tokens // sources if config.max_tokens else None
     return dataclasses.replace(source, tokens=budget)
 
@@ -124,14 +127,16 @@ def _open_model(
     config: TrainingConfig, sources: Sources, format_1_run: RunFolder | None = None
 ) -> tuple[models.Start, Encoder, int]:
     """Also returns the sequence length."""
-    if not config.shape:
+    if config.model:
         start = models.from_weights(config, any_tokenizer=bool(format_1_run))
-    elif format_1_run and not config.tokenizer:
-        start = models.from_scratch(config, _tokenizer_of(format_1_run.path))
     else:
-        text = sources.tokenizer or ([] if config.task == "sft" else sources.train)
-        tokenizer = models.new_tokenizer(config, text, sources.validation)
-        start = models.from_scratch(config, tokenizer)
+        shape = choose_shape(config, sources.train)
+        if format_1_run and not config.tokenizer:
+            tokenizer = _tokenizer_of(format_1_run.path)
+        else:
+            text = sources.tokenizer or ([] if config.task == "sft" else sources.train)
+            tokenizer = models.new_tokenizer(config, shape.vocab_size, text, sources.validation)
+        start = models.from_scratch(config, shape, tokenizer)
     model = start.model
     if hardware.is_sharded(config.fsdp) and model.config.model_type == "atom":
         raise AtomError(
@@ -169,22 +174,3 @@ def _record_prompt_format(encoder: Encoder, data: Data) -> None:
     else:
         trained, template = "raw", prompt_formats.own_template(tokenizer)
     prompt_formats.record_prompt_format(tokenizer, trained, template)
-
-
-def sample(model: PreTrainedModel, inputs: Inputs) -> str:
-    """The model's own continuation of a validation prompt, or of a document's first tokens."""
-    data, tokenizer = inputs.data, inputs.start.tokenizer
-    sequence = (data.validation if len(data.validation) else data.train)[0]
-    is_example = "trained" in sequence
-    prompt_tokens = int((sequence["trained"] > 0).argmax()) if is_example else 4
-    prompt = tokenizer.decode(sequence["input_ids"][:prompt_tokens].tolist())
-    text = generate_text(
-        model.eval(),
-        tokenizer,
-        prompt.removeprefix(tokenizer.eos_token),
-        max_new_tokens=200 if is_example else 80,
-        temperature=0.7,
-        top_k=50,
-        seed=0,
-    )
-    return str(text)

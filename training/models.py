@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
@@ -22,23 +21,10 @@ from atom_hf.modeling.configuration_atom import AtomConfig
 from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.modeling_atom import AtomForCausalLM
 from atom_hf.modeling.prompts import check_vocabulary
-from atom_hf.modeling.strict_loading import read_json, weight_files
+from atom_hf.modeling.strict_loading import weight_files
 from atom_hf.prompt_formats import record_prompt_format
 from atom_hf.training.config import TrainingConfig
-
-SHAPE_KEYS = (
-    "hidden_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "intermediate_size",
-    "max_position_embeddings",
-    "vocab_size",
-)
-SHAPES = {
-    "mini": (256, 4, 4, 768, 512, 4096),
-    "horizon": (320, 6, 5, 864, 128, 8192),
-    "atom": (512, 8, 8, 1344, 512, 8192),
-}
+from atom_hf.training.shapes import Shape
 
 
 @dataclass(frozen=True)
@@ -48,18 +34,7 @@ class Start:
     fingerprint: str  # of the weights or, from scratch, of the shape
     transient: Path | None = None  # its folder, if that may not outlive an adapter
     seen: Seen = field(default_factory=Seen)
-
-
-def shape_config(shape: str) -> dict[str, Any]:
-    if shape in SHAPES:
-        return dict(zip(SHAPE_KEYS, SHAPES[shape], strict=True))
-    if not Path(shape).is_file():
-        raise AtomError(f"--shape {shape} is neither a config file nor one of {', '.join(SHAPES)}.")
-    given = read_json(Path(shape))
-    if missing := [key for key in SHAPE_KEYS[:-1] if key not in given]:
-        raise AtomError(f"{shape} does not give {', '.join(missing)}.")
-    ignored = ("model_type", "architectures", "dtype", "torch_dtype")
-    return {"vocab_size": 8192} | {key: given[key] for key in given if key not in ignored}
+    shape: Shape | None = None  # from scratch
 
 
 def from_weights(config: TrainingConfig, any_tokenizer: bool = False) -> Start:
@@ -107,10 +82,9 @@ def _require_same_ids(
 
 
 def new_tokenizer(
-    config: TrainingConfig, sources: list[Source], eval_sources: list[Source]
+    config: TrainingConfig, vocab_size: int, sources: list[Source], eval_sources: list[Source]
 ) -> PreTrainedTokenizerFast:
     """For a model from scratch: the one that was named, or one that is trained on the sources."""
-    assert config.shape
     if config.lora_rank:
         raise AtomError("--lora_rank adapts trained weights. Give --model instead of --shape.")
     if config.tokenizer:
@@ -119,7 +93,7 @@ def new_tokenizer(
         raise AtomError("SFT from scratch needs --tokenizer. `atom-hf tokenizer` trains one.")
     return train_tokenizer(
         sources,
-        shape_config(config.shape)["vocab_size"],
+        vocab_size,
         config.special_tokens,
         config.tokenizer_documents,
         eval_sources if config.task == "pretrain" else (),
@@ -127,9 +101,8 @@ def new_tokenizer(
     )
 
 
-def from_scratch(config: TrainingConfig, tokenizer: PreTrainedTokenizerFast) -> Start:
-    assert config.shape
-    shape = shape_config(config.shape)
+def from_scratch(config: TrainingConfig, sizes: Shape, tokenizer: PreTrainedTokenizerFast) -> Start:
+    shape = sizes.model_dump()
     record_prompt_format(tokenizer, "raw", tokenizer.chat_template)  # whatever it was used for
     end = tokenizer.eos_token_id
     if end is None:
@@ -138,10 +111,10 @@ def from_scratch(config: TrainingConfig, tokenizer: PreTrainedTokenizerFast) -> 
     try:
         atom = AtomConfig(**shape | tokens | {"vocab_size": len(tokenizer)})
     except StrictDataclassError as error:
-        raise AtomError(f"{config.shape} is not a valid shape: {error}") from error
+        raise AtomError(f"{config.shape or 'This'} is not a valid shape: {error}") from error
     if atom.head_dim % 2 or atom.num_attention_heads % atom.num_key_value_heads:
         raise AtomError(
-            f"{config.shape} is not a valid shape: a head's width must be even, and "
+            f"{config.shape or 'This'} is not a valid shape: a head's width must be even, and "
             "num_key_value_heads must divide num_attention_heads."
         )
     with torch.device("meta"):
@@ -149,7 +122,7 @@ def from_scratch(config: TrainingConfig, tokenizer: PreTrainedTokenizerFast) -> 
     set_seed(config.seed)
     model = AtomForCausalLM(atom)
     model.generation_config = story_generation_config(end)
-    return Start(model, tokenizer, digest(shape))
+    return Start(model, tokenizer, digest(shape), shape=sizes)
 
 
 def _require_room(model: PreTrainedModel, config: TrainingConfig) -> None:

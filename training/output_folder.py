@@ -21,9 +21,11 @@ from atom_hf.loading import MODEL_FILES
 from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.strict_loading import read_json
 from atom_hf.run_record import RECIPE, RECORD
+from atom_hf.training.checkpoints import checkpoint_folders, damaged_file, step_of
 from atom_hf.training.config import TrainingConfig
 from atom_hf.training.manifest import config_last, move_in
 from atom_hf.training.progress import LOG
+from atom_hf.training.record import extends
 from atom_hf.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -122,6 +124,27 @@ class OutputFolder:
         run = self.next if self.current.has_work() else self.current
         run.start(record, recipe)
         return run
+
+    def is_extended_by(self, record: dict[str, Any]) -> bool:
+        self._finish_replacing()
+        return self.current.has_work() and extends(record, self.current.record())
+
+    def continue_in(self, run: RunFolder, stable_steps: int) -> None:
+        """Starts a longer run from the finished one's last checkpoint at the full rate, if any."""
+        record = self.current.record()
+        last = min(stable_steps, record.get("stable_steps", 0))
+        usable = [path for path in checkpoint_folders(self.path) if step_of(path) <= last]
+        logger.info(f"Extending the run in {self.path}, whose model stays until this one is whole.")
+        if usable and not (run.has_work() or damaged_file(usable[-1])):
+            staged = shutil.copytree(usable[-1], run.staging_path(usable[-1].name))
+            move_in(staged, run.path / staged.name)
+
+    def discard_if_worse(self, run: RunFolder) -> bool:
+        """Removes a longer run that has not improved on the one that it extends."""
+        old, new = (item.record()["results"].get("eval_loss") for item in (self.current, run))
+        if is_worse := old is not None and new > old:
+            shutil.rmtree(run.path)
+        return is_worse
 
     def finalize(self, run: RunFolder) -> None:
         """Makes a finished run the one that the folder holds."""

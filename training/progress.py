@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -22,9 +23,20 @@ LOG = "log.jsonl"
 SECONDS_BETWEEN_LINES = 10  # where the output is a file or a pipe, which a bar would flood
 
 
+@dataclass
+class Clock:
+    """A run's time, over all the commands that have worked on it."""
+
+    began: float  # this command, on the monotonic clock
+    earlier: float = 0.0
+
+    def elapsed(self) -> float:
+        return self.earlier + time.monotonic() - self.began
+
+
 class Progress(TrainerCallback):
-    def __init__(self, folder: Path, tokens_seen: Callable[[], int]) -> None:
-        self.folder, self.tokens_seen = folder, tokens_seen
+    def __init__(self, folder: Path, clock: Clock, tokens_seen: Callable[[], int]) -> None:
+        self.folder, self.clock, self.tokens_seen = folder, clock, tokens_seen
         self.first_tokens, self.shown = 0, -math.inf
 
     def on_train_begin(
@@ -36,6 +48,8 @@ class Progress(TrainerCallback):
     ) -> None:
         # From the checkpoint's history, so that steps lost in a crash are not logged twice.
         write_whole(self.folder / LOG, "".join(map(_line, state.log_history)))
+        if state.log_history:
+            self.clock.earlier = state.log_history[-1].get("elapsed", 0.0)
         self.first_step, self.began = state.global_step, time.monotonic()
         self.bar = tqdm(
             total=state.max_steps,
@@ -54,7 +68,7 @@ class Progress(TrainerCallback):
         **unused: object,
     ) -> None:
         entry, step = state.log_history[-1], state.global_step
-        entry["time"] = round(time.time(), 3)
+        entry |= {"time": round(time.time(), 3), "elapsed": round(self.clock.elapsed(), 3)}
         with (self.folder / LOG).open("a") as log:
             log.write(_line(entry))
         if "eval_loss" in logs:
@@ -71,6 +85,7 @@ class Progress(TrainerCallback):
                 f"{tqdm.format_interval(left)} left"
             )
             if not self.bar.disable:
+                self.bar.total = state.max_steps
                 self.bar.set_description_str(status, refresh=False)
                 self.bar.update(step - self.bar.n)
             elif step == state.max_steps or now - self.shown > SECONDS_BETWEEN_LINES:

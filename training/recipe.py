@@ -7,19 +7,21 @@ import yaml
 
 from atom_hf.data.sources import Source
 from atom_hf.modeling.errors import AtomError
-from atom_hf.training.config import LENGTHS, Task, TrainingConfig
+from atom_hf.training.config import LENGTHS, ShapeConfig, Task, TrainingConfig
 from atom_hf.validation import validated
 
 RECIPES = Path(__file__).parent / "recipes"
 Settings = dict[str, object]
 
 # Ways to say one thing: giving any of them replaces all that the recipe gave.
-ALTERNATIVES = [{"model", "shape"}, set(LENGTHS), {"bf16", "fp16"}]
+ALTERNATIVES = [{"model", "shape"}, {*LENGTHS, "timed_lengths"}, {"bf16", "fp16"}]
 # Giving the key also drops these, which the recipe chose to suit its own value.
 DEPENDANTS = {
     "data": {"eval_data", "tokenizer_data"},
-    "model": {"tokenizer", "license"},
-    "lr_scheduler_type": {"lr_scheduler_kwargs"},
+    "model": {"tokenizer", "license", *ShapeConfig.model_fields},
+    "shape": set(ShapeConfig.model_fields),
+    "lr_scheduler_type": {"lr_scheduler_kwargs", "timed_lengths"},
+    "lr_scheduler_kwargs": {"timed_lengths"},
 }
 
 
@@ -33,6 +35,8 @@ def make_config(
     base = _read_recipe(str(recipe), task) if recipe else {}
     overrides = _given(settings)
     merged = _override(base, overrides)
+    if overrides.keys() & ShapeConfig.model_fields.keys() and "model" not in overrides:
+        merged.pop("model", None)
     if {"per_device_train_batch_size", "gradient_accumulation_steps"} <= overrides.keys():
         merged["batch_size"] = overrides.get("batch_size")  # the two set it, as in the Trainer
     config = _checked(task, merged | {"from_recipe": merged.keys() - overrides})

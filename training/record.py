@@ -11,12 +11,11 @@ from typing import Any
 import torch
 from transformers import TrainingArguments
 
-from atom_hf.training.config import TrainingConfig
-from atom_hf.training.data.corpus import Data
+from atom_hf.training.config import LENGTHS, ShapeConfig, TrainingConfig
 from atom_hf.training.inputs import Inputs
-from atom_hf.training.models import SHAPES
 from atom_hf.training.plan import Plan
-from atom_hf.training.run_folder import FORMAT
+from atom_hf.training.run_folder import FORMAT, RunFolder
+from atom_hf.training.shapes import PRESETS
 
 PACKAGES = ("atom-hf", "transformers", "accelerate", "tokenizers", "datasets", "peft")
 # The settings that change the weights. Any other may differ when a run is resumed.
@@ -32,6 +31,7 @@ DECISIVE = (
     "embedding_learning_rate",
     "lr_scheduler_type",
     "lr_scheduler_kwargs",
+    "timed_lengths",
     "warmup_steps",
     "weight_decay",
     "adam_beta1",
@@ -40,6 +40,7 @@ DECISIVE = (
     "max_grad_norm",
     "label_smoothing_factor",
     "neftune_noise_alpha",
+    "input_noise",
     "word_weight",
     "lora_rank",
     "lora_alpha",
@@ -47,6 +48,10 @@ DECISIVE = (
     "data_seed",
     "dataloader_drop_last",
 )
+# The identity's entries that an extended run changes.
+LENGTH = ("time", "max_steps", "timed_lengths", "lr_scheduler_kwargs")
+# What the plan chooses by the run's length or the machine's speed, and so chooses only once.
+PLANNED = ("batch_size", "warmup_steps", "eval_steps", "eval_tokens", *ShapeConfig.model_fields)
 # A secret, and what belongs to one machine or one launch.
 LEFT_OUT = ("hub_token", "output_dir", "local_rank", "gradient_accumulation_steps")
 # Kept only if they were asked for, so that another machine chooses them anew.
@@ -58,10 +63,13 @@ def resolved_recipe(config: TrainingConfig, plan: Plan, inputs: Inputs) -> dict[
     recipe: dict[str, Any] = {"task": config.task}
     for name in ("model", "shape", "tokenizer"):
         place = getattr(config, name)
-        is_path = place and place not in SHAPES and Path(place).expanduser().exists()
+        is_path = place and place not in PRESETS and Path(place).expanduser().exists()
         recipe[name] = str(Path(place).expanduser().absolute()) if is_path else place
     if config.model_was_loaded:
         recipe["model"] = "(a model in memory)"
+    # A named shape stands as it was given. Any other is spelled out.
+    sizes = config if config.shape else inputs.start.shape or config
+    recipe |= sizes.model_dump(include=set(ShapeConfig.model_fields))
     recipe |= {
         "tokenizer_data": [source.describe() for source in inputs.sources.tokenizer],
         "tokenizer_documents": config.tokenizer_documents,
@@ -73,6 +81,8 @@ def resolved_recipe(config: TrainingConfig, plan: Plan, inputs: Inputs) -> dict[
         "batch_size": plan.batch_size,
         "optimizer": plan.config.optimizer,
         "embedding_learning_rate": plan.config.embedding_learning_rate,
+        "timed_lengths": [list(item) for item in config.timed_lengths or ()],
+        "input_noise": plan.config.input_noise,
         "word_weight": config.word_weight,
         "lora_rank": config.lora_rank,
         "lora_alpha": config.lora_scale,
@@ -93,10 +103,14 @@ def resolved_recipe(config: TrainingConfig, plan: Plan, inputs: Inputs) -> dict[
 
 
 def new_record(
-    recipe: dict[str, Any], start: str, data: Data, facts: dict[str, Any]
+    config: TrainingConfig, recipe: dict[str, Any], inputs: Inputs, facts: dict[str, Any]
 ) -> dict[str, Any]:
     identity = {name: recipe[name] for name in DECISIVE if name in recipe}
-    identity["starting model"] = start[:16]
+    if not identity.get("input_noise"):
+        identity.pop("input_noise", None)
+    if config.time:
+        identity["time"] = config.time
+    data, identity["starting model"] = inputs.data, inputs.start.fingerprint[:16]
     identity["data"] = [
         f"{item['fingerprint'][:16]} ({item['counts']['tokens']} tokens)" for item in data.reports
     ]
@@ -109,8 +123,44 @@ def new_record(
         | {name: version(name) for name in PACKAGES}
         | {"torch": str(torch.__version__)},  # which also names its CUDA build
         "data": data.reports,
+        "planned": {
+            name: recipe[name]
+            for name in PLANNED
+            if name in recipe and getattr(config, name) is None
+        },
         "identity": identity,
     }
+
+
+def as_planned_before(config: TrainingConfig, earlier: RunFolder) -> TrainingConfig:
+    """With the choices that were made for an earlier run, where this command leaves them open."""
+    record = earlier.record()
+    if record["format"] == 1:  # which had fixed defaults, and no regularisation
+        if config.task == "pretrain" and not any(getattr(config, name) for name in LENGTHS):
+            config = config.changed(num_train_epochs=1)
+        return config.with_defaults(
+            shape=None if config.model else "mini",
+            weight_decay=earlier.recipe().get("weight_decay"),
+            input_noise=0,
+            load_best_model_at_end=False,
+        )
+    decided = {*ShapeConfig.model_fields} if config.shape or config.model else set()
+    if config.per_device_train_batch_size:
+        decided.add("batch_size")
+    planned = record.get("planned", {})
+    return config.with_defaults(**{name: planned[name] for name in planned.keys() - decided})
+
+
+def extends(new: dict[str, Any], old: dict[str, Any]) -> bool:
+    """Whether a record is of the same run as a finished one, but longer."""
+    ours, theirs = new["identity"], old["identity"]
+    if old["format"] == 1 or not old["finished"] or ours == theirs:
+        return False
+    if any(ours.get(name) != theirs.get(name) for name in (ours | theirs).keys() - LENGTH):
+        return False
+    if "time" in ours and "time" in theirs:
+        return bool(ours["time"] > theirs["time"])
+    return bool(new["steps"] > old["steps"])
 
 
 def _plain(value: object) -> object:

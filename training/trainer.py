@@ -21,8 +21,10 @@ from transformers import (
 from transformers.trainer import TRAINING_ARGS_NAME
 
 from atom_hf.modeling.errors import AtomError
+from atom_hf.packed.collator import collate
 from atom_hf.packed.forward import IGNORED, PackedForward
-from atom_hf.training.data.batches import StepSampler, collate
+from atom_hf.training.data.augmentation import Epochs
+from atom_hf.training.data.batches import StepSampler
 from atom_hf.training.muon import Muon
 from atom_hf.training.plan import Plan
 
@@ -38,11 +40,14 @@ class AtomTrainer(Trainer):
         self.plan, self.save_extras = plan, save_extras
         self.model.config.use_cache = True  # the Trainer turns it off, and would save it so
         self.tokens_seen = 0
+        self.validated: dict[str, float] = {}
+        self.validated_at = -1  # the step
         if self.label_smoother:  # which shifts the labels only for the library's own class names
             self.label_smoother = partial(self.label_smoother, shift_labels=True)
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         args = self.args
+        seed = args.seed if args.data_seed is None else args.data_seed
         sampler = StepSampler(
             sequences=len(self.train_dataset),
             batch_size=self.plan.batch_size,
@@ -51,11 +56,11 @@ class AtomTrainer(Trainer):
             accumulation=args.gradient_accumulation_steps,
             processes=args.world_size,
             process=args.process_index,
-            seed=args.seed if args.data_seed is None else args.data_seed,
+            seed=seed,
         )
         self.add_callback(_SetSamplerEpoch(sampler))
         return DataLoader(
-            self.train_dataset,
+            Epochs(self.train_dataset, seed, self.plan.config.input_noise or 0),
             batch_sampler=sampler,
             collate_fn=partial(collate, loss_weight=self.plan.config.word_weight or 1),
             num_workers=args.dataloader_num_workers,
@@ -76,7 +81,8 @@ class AtomTrainer(Trainer):
     def create_optimizer(self, *model: torch.nn.Module) -> torch.optim.Optimizer:
         if self.plan.config.optimizer != "muon" or self.optimizer is not None:
             return super().create_optimizer(*model)
-        args, named = self.args, list(self.model.named_parameters())
+        args = self.args
+        named = [item for item in self.model.named_parameters() if item[1].requires_grad]
         matrices = [weight for name, weight in named if name.endswith("proj.weight")]
         embeddings = [weight for name, weight in named if "embed" in name or "lm_head" in name]
         norm_weights = [weight for _, weight in named if weight.ndim == 1]
@@ -84,7 +90,7 @@ class AtomTrainer(Trainer):
         self.optimizer = Muon(
             [
                 {"params": matrices, "muon": True, "momentum": 0.9, "lr": args.learning_rate},
-                {"params": embeddings, "lr": rate, "weight_decay": 0.0},
+                {"params": embeddings, "lr": rate},
                 # A norm's weights are about 1, so many times an embedding's entries.
                 {"params": norm_weights, "lr": 7 * rate, "weight_decay": 0.0},
             ],
@@ -98,6 +104,7 @@ class AtomTrainer(Trainer):
 
     def evaluate(self, *unused: object, **also_unused: object) -> dict[str, float]:
         metrics = self.validate()
+        self.validated, self.validated_at = dict(metrics), self.state.global_step
         self.log(dict(metrics))
         self.control = self.callback_handler.on_evaluate(
             self.args, self.state, self.control, metrics
@@ -124,6 +131,12 @@ class AtomTrainer(Trainer):
         if not math.isfinite(summed):
             raise AtomError("The validation loss is not finite. Lower --learning_rate.")
         return {"eval_loss": summed / tokens, "eval_tokens": int(tokens)}
+
+    def validation_targets(self) -> list[int]:
+        corpus = self.eval_dataset
+        chosen = corpus.spread(self.plan.eval_tokens)
+        labels = collate([corpus[index] for index in chosen])["labels"]
+        return labels[labels != IGNORED].tolist()
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         super().save_model(output_dir, _internal_call)

@@ -16,7 +16,8 @@ REPLY = (
     "{% if message.role == 'assistant' %}"
     "{% generation %}{{ message.content + eos_token }}{% endgeneration %}"
 )
-HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # a Python string can hold one; UTF-8 cannot
+SURROGATE = re.compile("[\ud800-\udfff]")  # a Python string can hold one; UTF-8 cannot
+LONGEST_TOKEN = 128  # characters; so a huge text is not tokenised only to be cut or dropped
 
 
 def story_prompt(
@@ -56,7 +57,7 @@ def open_sequence(ids: list[int], leading: list[int], end_id: int) -> list[int]:
     return (ids if ids[: len(leading)] == leading else leading + ids) or [end_id]
 
 
-def has_stray_space(prompt: str, tokenizer: PreTrainedTokenizerFast) -> bool:
+def needs_token_healing(prompt: str, tokenizer: PreTrainedTokenizerFast) -> bool:
     """Whether it ends in a space that is no part of how the model was trained to be prompted."""
     if not prompt.endswith(" ") or tokenizer.init_kwargs.get("prompt_format") == "prompt":
         return False

@@ -1,13 +1,27 @@
 """Generation settings: their defaults and their limits."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
-from typing import Any
+from typing import TypedDict, TypeVar
 
 from transformers import GenerationConfig
 
 from .errors import AtomError
+
+T = TypeVar("T")
+
+
+class SamplingOptions(TypedDict, total=False):
+    """The fields of `Sampling` as keywords. None leaves one to the checkpoint."""
+
+    max_new_tokens: int | None
+    min_new_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    repetition_penalty: float | None
 
 
 @dataclass(frozen=True)
@@ -39,7 +53,9 @@ class Sampling:
             raise AtomError(f"{name} must be {rule}, not {getattr(self, name)!r}.")
 
     @classmethod
-    def resolve(cls, generation_config: GenerationConfig, given: dict[str, Any]) -> "Sampling":
+    def resolve(
+        cls, generation_config: GenerationConfig, given: Mapping[str, object]
+    ) -> "Sampling":
         """The caller's settings, then the checkpoint's, then the defaults above."""
         names = [field.name for field in fields(cls)]
         if unknown := sorted(given.keys() - names):
@@ -55,10 +71,11 @@ class Sampling:
         if isinstance(least := given.get("min_new_tokens"), int):
             usual = settings.get("max_new_tokens", cls.max_new_tokens)
             settings["max_new_tokens"] = max(least, usual)
-        return cls(**settings | given)
+        settings.update(given)
+        return cls(**settings)
 
 
-def listed(value: Any) -> list[Any]:
+def listed(value: T | list[T] | tuple[T, ...] | None) -> list[T]:
     """For a setting that is None, one value or several."""
     if value is None:
         return []

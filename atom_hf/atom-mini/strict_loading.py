@@ -32,7 +32,7 @@ def weight_files(folder: str | Path, stem: str = "model") -> list[Path]:
     return files
 
 
-def refuse_misfits(
+def refuse_mismatched_tensors(
     source: str | Path | None,
     missing: Iterable[str],
     extra: Iterable[str],
@@ -67,7 +67,7 @@ def load_strictly(
         logger.removeFilter(_is_error)
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
     extra = set(report["unexpected_keys"]) - {"lm_head.weight"}  # a bare decoder leaves the head
-    refuse_misfits(source, report["missing_keys"], extra, report["mismatched_keys"])
+    refuse_mismatched_tensors(source, report["missing_keys"], extra, report["mismatched_keys"])
     if head and model.config.tie_word_embeddings and head.weight is not embedding.weight:
         raise AtomError(
             f"{source}: lm_head.weight differs from model.embed_tokens.weight, but config.json "

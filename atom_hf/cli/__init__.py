@@ -3,8 +3,11 @@
 import argparse
 import gc
 import sys
+import time
 from collections.abc import Sequence
 from functools import cache
+
+import psutil
 
 from atom_hf.cli import (
     annotate,
@@ -26,11 +29,13 @@ from atom_hf.validation import unknown_flag
 def main(arguments: Sequence[str] | None = None) -> None:
     _freeze_imports()
     log_to_console()
-    arguments = sys.argv[1:] if arguments is None else arguments
+    began = time.monotonic()
+    if arguments is None:  # so this process is the command, and its imports count too
+        arguments, began = sys.argv[1:], began - (time.time() - psutil.Process().create_time())
     with plain_errors():
         for task in train.SUMMARIES:
             if arguments and arguments[0] == task:
-                return train.run(task, arguments[1:])
+                return train.run(task, arguments[1:], began)
         options, unknown = _parser().parse_known_args(arguments)
         if unknown:
             raise unknown_flag(unknown[0], options.parser._option_string_actions)

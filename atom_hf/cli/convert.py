@@ -6,7 +6,7 @@ from pathlib import Path
 
 from atom_hf.cli.options import Commands, add_command
 from atom_hf.exporting import PRECISIONS, convert
-from atom_hf.formats.foreign import ASSUMED, READING_OPTIONS
+from atom_hf.formats.foreign import ASSUMED, LAYOUT_OPTIONS
 from atom_hf.formats.roles import CHOICES
 
 logger = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ def add_to(commands: Commands) -> None:
 
 
 def _convert(options: Namespace) -> None:
-    names = ("dtype", "trust_remote_code", *READING_OPTIONS)
+    names = ("dtype", "trust_remote_code", *LAYOUT_OPTIONS)
     keywords = {name: getattr(options, name) for name in names}
     result = convert(options.source, options.output, **keywords)
     logger.info(f"Saved the model to {result.path}.")

@@ -19,7 +19,6 @@ from atom_hf.data.sources import EXAMPLES
 from atom_hf.evaluation.adherence import evaluate_stories
 from atom_hf.evaluation.intervals import Interval
 from atom_hf.evaluation.perplexity import evaluate_perplexity
-from atom_hf.hardware import tune_process
 from atom_hf.modeling.errors import AtomError
 from atom_hf.validation import count
 
@@ -48,7 +47,6 @@ def _perplexity(options: Namespace) -> None:
     model, tokenizer = open_model(options.model)
     settings = {name: getattr(options, name) for name in ("window", "max_windows", "batch_size")}
     settings["baseline"] = open_model(options.baseline) if options.baseline else None
-    tune_process()
     results = {
         name: evaluate_perplexity(model, tokenizer, name, **settings, **reading(options))
         for name in options.data

@@ -1,31 +1,47 @@
 """`atom-hf pretrain` and `atom-hf sft`."""
 
+import logging
+import shlex
 import sys
 from argparse import SUPPRESS, ArgumentParser, HelpFormatter
 from collections.abc import Sequence
 from itertools import groupby
+from pathlib import Path
+from textwrap import wrap
 from typing import NoReturn
 
+from atom_hf import prompt_formats
 from atom_hf.cli.options import add_fields, note_repeats
 from atom_hf.modeling.errors import AtomError
-from atom_hf.training.config import GROUPS, Task, TrainerConfig
+from atom_hf.modeling.strict_loading import read_json
+from atom_hf.training.config import GROUPS, ShapeConfig, Task, TrainerConfig
 from atom_hf.training.recipe import make_config, recipe_names
 from atom_hf.validation import unknown_flag
+
+logger = logging.getLogger(__name__)
 
 SUMMARIES: dict[Task, str] = {
     "pretrain": "train on plain text, from scratch or from weights",
     "sft": "fine-tune on prompts and responses",
 }
 EXAMPLES = {
-    "pretrain": "--data my-text/ --max_tokens 5M --output_dir runs/base",
+    "pretrain": "--data my-text/ --time 10m --output_dir runs/base",
     "sft": "--model runs/base --data faq.csv --prompt_column Q --response_column A",
 }
 # Left out of a command's help, since they serve the other one.
 FOR_THE_OTHER = {
     "pretrain": {"prompt_column", "response_column", "word_weight"},
-    "sft": {"text_column", "sample_by", "tokenizer_data", "tokenizer_documents", "special_tokens"},
+    "sft": {
+        "text_column",
+        "sample_by",
+        "tokenizer_data",
+        "tokenizer_documents",
+        "special_tokens",
+        "input_noise",
+        *ShapeConfig.model_fields,
+    },
 }
-INDENT = 38  # of the descriptions in the help
+INDENT, WIDTH = 34, 100  # of the help's descriptions and lines
 
 
 class _Parser(ArgumentParser):
@@ -33,7 +49,8 @@ class _Parser(ArgumentParser):
         raise AtomError(f"{message}.")
 
 
-def run(task: Task, arguments: Sequence[str]) -> None:
+def run(task: Task, arguments: Sequence[str], began: float) -> None:
+    """`began` is when the command did, on the monotonic clock."""
     if {"-h", "--help"} & set(arguments):
         return print(_help(task))
     recipe, settings = parse_flags(task, arguments)
@@ -46,13 +63,25 @@ def run(task: Task, arguments: Sequence[str]) -> None:
 
     tune_process()
     try:
-        result = train(config)
+        result = train(config, began=began)
     except Interrupted as stop:
         sys.exit(128 + stop.signal_number)
-    if result.sample is not None:
-        if not config.preview:
-            print("A sample:", file=sys.stderr)
+    if config.preview or config.dry_run:
         print(result.sample)
+    elif result.sample is not None:
+        print("A sample:", file=sys.stderr)
+        print(result.sample, flush=True)
+        logger.info(f"Next: atom-hf {_next_command(result.output_dir)}")
+
+
+def _next_command(run: Path) -> str:
+    model = shlex.quote(str(run))
+    trained_as = read_json(run / "tokenizer_config.json").get(prompt_formats.KEY)
+    if trained_as == "story":
+        return f"story --model {model} --words lantern,brave,river"
+    if trained_as == "raw":
+        return f"generate --model {model} 'Your first words'"
+    return f"export {model} {shlex.quote(f'{run}-gguf')} --format gguf  # to talk to it in Ollama"
 
 
 def parse_flags(task: Task, arguments: Sequence[str]) -> tuple[str | None, dict[str, object]]:
@@ -92,12 +121,16 @@ def _trainer_flags(task: Task, arguments: list[str], ours: list[str]) -> dict[st
 def _help(task: Task) -> str:
     lines = [f"atom-hf {task}: {SUMMARIES[task]}", "", f"  atom-hf {task} {EXAMPLES[task]}", ""]
     for group in GROUPS:
-        lines.append(f"{group.__doc__}:")
         fields = [item for item in group.model_fields.items() if item[0] not in FOR_THE_OTHER[task]]
+        lines += [f"{group.__doc__}:"] if fields else []
         for description, alike in groupby(fields, lambda item: item[1].description):
             flags = ", ".join(f"--{name}" for name, _ in alike)
-            gap = f"\n{'':{INDENT}}" if len(flags) + 4 > INDENT else ""
-            lines.append(f"  {flags}{gap}".ljust(INDENT) + str(description))
+            lines += wrap(
+                f"{flags:{INDENT}}  {description}",
+                WIDTH,
+                initial_indent="  ",
+                subsequent_indent="  ",
+            )
     recipes = ", ".join(name for name in recipe_names() if ("sft" in name) == (task == "sft"))
     lines += [
         "",

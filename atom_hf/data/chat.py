@@ -1,7 +1,7 @@
 """Conversations to text, exactly as the chat template renders them at inference."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerFast
@@ -95,7 +95,7 @@ class Renderer:
             )
         self.checked.add(shape)
 
-    def _render(self, example: Example, messages: list[Message], **options: Any) -> str:
+    def _render(self, example: Example, messages: list[Message], **options: bool) -> str:
         try:
             return str(
                 self.tokenizer.apply_chat_template(

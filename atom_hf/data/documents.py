@@ -7,7 +7,7 @@ from typing import NamedTuple
 from atom_hf.data.rows import LINE, Report, Schema, column_name
 from atom_hf.data.sources import Source
 from atom_hf.modeling.errors import AtomError
-from atom_hf.modeling.prompts import HALF_CHARACTER
+from atom_hf.modeling.prompts import SURROGATE
 
 SEPARATOR = "<|endoftext|>"
 TEXT_COLUMNS = ("text", "story", "content")
@@ -32,7 +32,7 @@ class Passage(NamedTuple):
 def clean(text: str) -> str:
     """The same text however it was saved. JSON can hold half a character, which UTF-8 cannot."""
     text = text.replace("\r\n", "\n")
-    return text if text.isascii() else HALF_CHARACTER.sub("\ufffd", text)
+    return text if text.isascii() else SURROGATE.sub("\ufffd", text)
 
 
 def read_passages(source: Source, report: Report) -> Iterator[Passage]:

@@ -14,7 +14,7 @@ from atom_hf.data.examples import Example
 from atom_hf.modeling.prompts import leading_ids, open_sequence
 from atom_hf.words import word_pattern
 
-WEIGHTED = STRESSED = 2  # the flag of a trained token whose loss `--word_weight` multiplies
+WEIGHTED = 2  # the flag of a trained token whose loss `--word_weight` multiplies
 # Put inside a special token's spelling, so that it stays text: the tokenizer looks for special
 # tokens first, and only then normalises these noncharacters away.
 ESCAPE = "\ufdd0\ufdd1"
@@ -67,26 +67,30 @@ class Encoder:
 
     def examples(self, examples: list[Example], max_length: int) -> list[list[Labelled]]:
         """Each example's sequences: as a rule one, and none if it is too long."""
-        bare = iter(self._bare([item for item in examples if item.kind not in self.renderers]))
+        completions = iter(
+            self._completions([item for item in examples if item.kind not in self.renderers])
+        )
         results = []
         for example in examples:
             is_chat = example.kind in self.renderers
-            sequences = self._conversation(example, max_length) if is_chat else [next(bare)]
+            sequences = self._conversation(example, max_length) if is_chat else [next(completions)]
             results.append([] if len(sequences[-1].ids) > max_length else sequences)
         return results
 
-    def _bare(self, examples: list[Example]) -> list[Labelled]:
+    def _completions(self, examples: list[Example]) -> list[Labelled]:
         """Prompt and response are encoded apart, so the prompt has `generate_text`'s ids."""
         prompts = [
             self.escape(item.texts[0]) if item.kind == "story" else item.texts[0]
             for item in examples
         ]
         responses = [self.escape(item.texts[1]) for item in examples]
-        asked = self._encode([(prompt, True) for prompt in prompts])
-        answered = self._encode([(response, False) for response in responses], offsets=True)
+        encoded_prompts = self._encode([(prompt, True) for prompt in prompts])
+        encoded_responses = self._encode(
+            [(response, False) for response in responses], offsets=True
+        )
         results = []
         for example, text, prompt, response in zip(
-            examples, responses, asked, answered, strict=True
+            examples, responses, encoded_prompts, encoded_responses, strict=True
         ):
             ids, flags = open_sequence(prompt.ids, self.leading, self.end), [1] * len(response)
             for use in filter(None, (word_pattern(word).search(text) for word in example.words)):
@@ -103,19 +107,18 @@ class Encoder:
         )
         sequences: list[Labelled] = []
         for prompt, reply, end in self.renderers[example.kind].turns(escaped):
-            asked, joint = (
-                part.ids for part in self._encode([(prompt, True), (prompt + reply, True)])
-            )
-            if asked and joint[: len(asked)] == asked:
-                answer = joint[len(asked) :]
+            encoded = self._encode([(prompt, True), (prompt + reply, True)])
+            prompt_ids, joint = (part.ids for part in encoded)
+            if prompt_ids and joint[: len(prompt_ids)] == prompt_ids:
+                reply_ids = joint[len(prompt_ids) :]
             else:  # a token would straddle the boundary, but at inference the prompt ends there
-                answer = self._encode([(reply, False)])[0].ids
-            flags = [0] * len(asked)
-            if sequences and asked[: len(sequences[-1].ids)] == sequences[-1].ids:
+                reply_ids = self._encode([(reply, False)])[0].ids
+            flags = [0] * len(prompt_ids)
+            if sequences and prompt_ids[: len(sequences[-1].ids)] == sequences[-1].ids:
                 earlier = sequences.pop().trained or []
                 flags[: len(earlier)] = earlier
-            answer.append(self.ends[end])
-            sequences.append(Labelled(asked + answer, flags + [1] * len(answer)))
+            reply_ids.append(self.ends[end])
+            sequences.append(Labelled(prompt_ids + reply_ids, flags + [1] * len(reply_ids)))
             if len(sequences[-1].ids) > max_length:
                 break
         return sequences
@@ -136,7 +139,7 @@ class Encoder:
             parts = json.loads(self.specification) | {"padding": None, "truncation": None}
             if not opens:
                 for stage in ("normalizer", "pre_tokenizer"):
-                    parts[stage] = _without_prefix(parts[stage])
+                    parts[stage] = _without_prefix_space(parts[stage])
             if escaped:
                 remove = {"type": "Replace", "pattern": {"String": ESCAPE}, "content": ""}
                 stages = [remove, *filter(None, [parts["normalizer"]])]
@@ -147,13 +150,13 @@ class Encoder:
         return self.backends[opens, escaped]
 
 
-def _without_prefix(stage: Any) -> Any:
+def _without_prefix_space(stage: object) -> object:
     """A tokenizer stage that adds no space before its text, as text that continues needs."""
     if isinstance(stage, list):
-        return [_without_prefix(item) for item in stage]
+        return [_without_prefix_space(item) for item in stage]
     if not isinstance(stage, dict):
         return stage
     if stage.get("type") == "Prepend":
         return {"type": "Sequence", "normalizers": []}
     off = {"add_prefix_space": False, "prepend_scheme": "never"}
-    return {key: off.get(key, _without_prefix(value)) for key, value in stage.items()}
+    return {key: off.get(key, _without_prefix_space(value)) for key, value in stage.items()}

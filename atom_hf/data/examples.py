@@ -100,7 +100,7 @@ def _examples(source: Source, report: Report) -> Iterator[Example]:
             if names == ("text",):  # a blank line of the raw form
                 yield from map(_story, raw.add("\n"))
         elif not layout:
-            if not known[names] and not _is_half(names):
+            if not known[names] and not _is_incomplete(names):
                 raise schema.refuse(row.where, names)
             report.counts["broken"] += 1
         elif layout.kind == "raw":
@@ -111,7 +111,8 @@ def _examples(source: Source, report: Report) -> Iterator[Example]:
             if "\n" in text.strip():
                 yield from map(_story, raw.close())
         else:
-            others = present - set(layout.columns)
+            # In a sheet whose columns were named, a weight or a label may be of anything.
+            others = set() if layout.kind == "mapped" else present - set(layout.columns)
             verdicts = [name for name in others if is_marked_wrong({name: fields[name]})]
             report.saw(names, layout.columns + verdicts)
             if verdicts:
@@ -125,7 +126,7 @@ def _is_filled(layout: Layout, present: set[str]) -> bool:
     return layout.response in present and (not layout.prompt or bool(present & set(layout.prompt)))
 
 
-def _is_half(names: tuple[str, ...]) -> bool:
+def _is_incomplete(names: tuple[str, ...]) -> bool:
     """Whether this is a row of a known kind that has lost its prompt or its response."""
     return set(names) <= {*columns.REQUESTS, *columns.RESPONSES, *columns.STORY_FIELDS}
 
@@ -179,9 +180,9 @@ def _conversation(kind: Kind, layout: Layout, row: Row) -> Example:
     messages = read_messages(extras.get("history", []), where, "history")
     if prompts and is_conversation(prompts[0]):
         messages += read_messages(prompts[0], where, layout.prompt[0])
-        first = len(messages)
+        first_trained = len(messages)  # replies within the prompt are only context
     else:
-        first = 0  # Alpaca's earlier replies are trained too, as LLaMA-Factory has it
+        first_trained = 0  # Alpaca's earlier replies are trained too, as LLaMA-Factory has it
         if prompts:
             parts = (as_text(part).strip() for part in prompts)
             messages.append({"role": "user", "content": "\n\n".join(filter(None, parts))})
@@ -193,11 +194,12 @@ def _conversation(kind: Kind, layout: Layout, row: Row) -> Example:
         messages.append({"role": "assistant", "content": as_text(response)})
     system = next((as_text(extras[name]).strip() for name in columns.SYSTEM if name in extras), "")
     if system and not any(message["role"] == "system" for message in messages):
-        messages, first = [{"role": "system", "content": system}, *messages], first + 1
+        messages.insert(0, {"role": "system", "content": system})
+        first_trained += 1
     trained = [
         index
         for index, message in enumerate(messages)
-        if index >= max(first, 1) and message["role"] == "assistant"
+        if index >= max(first_trained, 1) and message["role"] == "assistant"
         if not is_marked_wrong(message)
     ]
     return Example(kind, messages, tuple(trained), from_cell(extras.get("tools"), where, "tools"))

@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from huggingface_hub import HfApi
 
@@ -25,12 +25,12 @@ T = TypeVar("T")
 def commit_of(repo: str, revision: str | None) -> str:
     if revision and re.fullmatch("[0-9a-f]{40}", revision):
         return revision
-    return _remembered(
+    return _with_offline_fallback(
         repo, revision, lambda: str(HfApi().dataset_info(repo, revision=revision).sha)
     )
 
 
-def evaluation_split(repo: str, wanted: tuple[str, ...], **options: Any) -> str:
+def evaluation_split(repo: str, wanted: tuple[str, ...], **options: object) -> str:
     """The first of the wanted splits that the data set has, by the name that it has there."""
     import datasets  # slow to import
 
@@ -39,10 +39,10 @@ def evaluation_split(repo: str, wanted: tuple[str, ...], **options: Any) -> str:
         fitting = (name for split in wanted for name in names if SPLITS.get(name) == split)
         return str(next(fitting, names[0]))
 
-    return _remembered(repo, [wanted, options.copy()], ask)
+    return _with_offline_fallback(repo, [wanted, options.copy()], ask)
 
 
-def hub_rows(repo: str, **options: Any) -> Iterator[Row]:
+def hub_rows(repo: str, **options: object) -> Iterator[Row]:
     import datasets
 
     done = 0
@@ -60,7 +60,7 @@ def hub_rows(repo: str, **options: Any) -> Iterator[Row]:
             _wait_or_raise(repo, error, wait)
 
 
-def _remembered(repo: str, question: object, ask: Callable[[], str]) -> str:
+def _with_offline_fallback(repo: str, question: object, ask: Callable[[], str]) -> str:
     """The hub's answer or, where it gives none, its last one: the tokens may be cached."""
     memo = cache_root() / f"hub-{digest(repo, question)[:24]}"
     for wait in (*WAITS, None):

@@ -48,7 +48,7 @@ def as_entries(data: Data) -> list[Entry]:
     return [str(folder if is_split else folder / "rows.jsonl")]
 
 
-def _entry(item: Any) -> Entry:
+def _entry(item: object) -> Entry:
     return {**item, "path": str(item["path"])} if isinstance(item, Mapping) else str(item)
 
 
@@ -75,5 +75,5 @@ def _write(path: Path, rows: Any) -> Path:
     return path
 
 
-def _plain(value: Any) -> object:
+def _plain(value: object) -> object:
     return value.tolist() if hasattr(value, "tolist") else str(value)

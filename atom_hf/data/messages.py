@@ -1,6 +1,7 @@
 """Conversations as other tools write them, to the messages that chat templates take."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from atom_hf.data.documents import clean
@@ -26,7 +27,7 @@ def as_text(value: object) -> str:
     return "" if value is None else clean(str(value))
 
 
-def from_cell(value: Any, where: str, column: str) -> Any:
+def from_cell(value: object, where: str, column: str) -> Any:
     """A table's cell holds a list or an object as JSON."""
     try:
         return json.loads(value) if isinstance(value, str) else value
@@ -39,7 +40,7 @@ def is_conversation(value: object) -> bool:
     return isinstance(first, dict) and ("role" in first or first.keys() >= SHAREGPT_KEYS.keys())
 
 
-def is_marked_wrong(fields: dict[str, Any]) -> bool:
+def is_marked_wrong(fields: Mapping[str, object]) -> bool:
     """By OpenAI's `weight`, or by the `label` of TRL's unpaired preference data."""
     weight, label = (str(fields.get(name)).strip().lower() for name in ("weight", "label"))
     return weight in ("0", "0.0") or label == "false"

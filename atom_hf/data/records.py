@@ -15,9 +15,9 @@ from atom_hf.data.holdout import Unit, read_parts
 from atom_hf.data.rows import Report, listing
 from atom_hf.data.sources import Source
 from atom_hf.modeling.errors import AtomError
+from atom_hf.modeling.prompts import LONGEST_TOKEN
 
 BATCH_CHARACTERS = 2**20
-LONGEST_TOKEN = 128  # characters; so a huge example is not tokenised only to be dropped
 DROPS = ("empty", "broken", "marked wrong", "too long", "excluded", "also in validation")
 T = TypeVar("T")
 U = TypeVar("U")
@@ -58,7 +58,8 @@ def read_records(
     else:
         records = _document_records(source, encoder, form, report)
     for record in records:
-        counts["read"] += record is None or record.closes
+        if record is None or record.closes:
+            counts["read"] += 1
         if record is None:
             counts["too long"] += 1
         else:

@@ -62,7 +62,8 @@ def column_name(name: object) -> str:
 
 def listing(names: Iterable[str]) -> str:
     shown = [name[:30] for name in names if name]
-    return ", ".join(shown[:LISTED]) + ", ..." * (len(shown) > LISTED) or "none"
+    more = ["..."] if len(shown) > LISTED else []
+    return ", ".join(shown[:LISTED] + more) or "none"
 
 
 def as_row(where: str, value: object) -> Row:

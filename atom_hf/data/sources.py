@@ -5,7 +5,6 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub.utils import HFValidationError, validate_repo_id
 
@@ -56,7 +55,7 @@ class Source:
         values = {name: value for name, value in (defaults | given).items() if value is not None}
         return validated(cls, values, f"In the source {entry}, ")
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, object]:
         return {name: value for name in KEYS if (value := getattr(self, name)) is not None}
 
     @property
@@ -112,7 +111,7 @@ class Source:
         whole = dataclasses.replace(self, tokens=None, records=None, exclude=None)
         return dataclasses.replace(whole, split="validation", files=self.validation_files)
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> dict[str, object]:
         """What decides the rows of a located source."""
         if not self.files:
             return self.describe() | {"streaming": None}
@@ -134,7 +133,7 @@ class Source:
     def excludes(self, text: str) -> bool:
         return any(phrase and phrase in text for phrase in self.exclude or ())
 
-    def _hub_options(self) -> dict[str, Any]:
+    def _hub_options(self) -> dict[str, object]:
         return {"name": self.config, "revision": self.revision, "data_files": self.data_files}
 
 

@@ -7,11 +7,14 @@ from contextlib import closing
 from itertools import chain, islice
 from math import inf
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 from zipfile import BadZipFile
 
 from atom_hf.data.rows import Report, Row, Schema, column_name
 from atom_hf.modeling.errors import AtomError
+
+if TYPE_CHECKING:
+    from openpyxl.worksheet._read_only import ReadOnlyWorksheet
 
 HEADER_SEARCH = 20  # rows in which the header may lie
 SAMPLE_LINES = 500  # on which the delimiters are tried
@@ -44,7 +47,7 @@ def read_delimited(
     report.read_as(f"a table ({DELIMITERS[delimiter]}, header on line {header.number})")
     body = chain(sample[header.number - 1 :], lines)
     rows = islice(_parse(path, body, delimiter, header.number), 1, None)
-    yield from _named(f"{path}, line", header, rows, delimiter)
+    yield from _named_rows(f"{path}, line", header, rows, delimiter)
 
 
 def _parse(path: Path, lines: Iterable[str], delimiter: str, first: int = 1) -> Iterator[Cells]:
@@ -62,7 +65,7 @@ def _parse(path: Path, lines: Iterable[str], delimiter: str, first: int = 1) -> 
 
 def _detect_dialect(path: Path, sample: list[str], schema: Schema) -> tuple[str, Cells]:
     """The one delimiter under which a usable header stands above rows of its own width."""
-    tables = {mark: list(_leniently(sample, mark)) for mark in DELIMITERS}
+    tables = {mark: list(_parse_leniently(sample, mark)) for mark in DELIMITERS}
     headers = {mark: _find_header(rows, schema) for mark, rows in tables.items()}
     usable = {
         mark: header
@@ -78,7 +81,7 @@ def _detect_dialect(path: Path, sample: list[str], schema: Schema) -> tuple[str,
     if len(usable) > 1:
         # The sample may end within its last row.
         whole = slice(None, -1 if len(sample) == SAMPLE_LINES else None)
-        even = {m: header for m, header in usable.items() if _is_even(header, tables[m][whole])}
+        even = {m: row for m, row in usable.items() if _is_rectangular(row, tables[m][whole])}
         # Under a header of several columns that fits every row, what looks like another is data.
         top = min((row.number for mark, row in even.items() if mark != ONE_COLUMN), default=inf)
         even = {mark: header for mark, header in even.items() if header.number <= top}
@@ -92,14 +95,14 @@ def _detect_dialect(path: Path, sample: list[str], schema: Schema) -> tuple[str,
     return min(usable.items(), key=lambda choice: choice[1].number)
 
 
-def _leniently(lines: list[str], delimiter: str) -> Iterator[Cells]:
+def _parse_leniently(lines: list[str], delimiter: str) -> Iterator[Cells]:
     reader, number = csv.reader(lines, delimiter=delimiter), 1
     for values in reader:
         yield Cells(number, values)
         number = reader.line_num + 1
 
 
-def _is_even(header: Cells, rows: list[Cells]) -> bool:
+def _is_rectangular(header: Cells, rows: list[Cells]) -> bool:
     return all(_fits(header, row) for row in rows if row.number > header.number and row.filled)
 
 
@@ -126,6 +129,7 @@ def _find_header(rows: list[Cells], schema: Schema) -> Cells | None:
 
 
 def _are_titles(above: list[Cells], header: Cells, schema: Schema) -> bool:
+    """Whether the rows above a header could be a title and notes, and not a table's own rows."""
     if above and not above[-1].values:  # an empty line, which no table holds among its rows
         return sum(row.filled > 1 for row in above) <= 1 and not any(
             row.filled > 1 and schema.accepts(row.names) for row in above
@@ -134,9 +138,9 @@ def _are_titles(above: list[Cells], header: Cells, schema: Schema) -> bool:
     if len(header.values) == 1:  # where a single word could as well be the column's name
         return all("_" in row.names[0] and not schema.accepts(row.names) for row in titles)
     return all(
-        (row.filled == 1 < header.filled and row.values[0].strip())
-        or (len(row.values) < len(header.values) and not schema.accepts(row.names))
-        or (row.filled < header.filled and not above[-1].filled)
+        (row.filled == 1 < header.filled and row.values[0].strip())  # "Our FAQ,,"
+        or (len(row.values) < len(header.values) and not schema.accepts(row.names))  # narrower
+        or (row.filled < header.filled and not above[-1].filled)  # set apart by ",,"
         for row in titles
     )
 
@@ -152,7 +156,9 @@ def _no_header(place: object, rows: list[Cells], schema: Schema) -> AtomError:
     return error
 
 
-def _named(place: str, header: Cells, rows: Iterable[Cells], delimiter: str = ",") -> Iterator[Row]:
+def _named_rows(
+    place: str, header: Cells, rows: Iterable[Cells], delimiter: str = ","
+) -> Iterator[Row]:
     names, previous = header.names, header
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise AtomError(f"{place} {header.number} names the column {twice[0]} twice. Rename one.")
@@ -194,7 +200,7 @@ def read_workbook(path: Path, schema: Schema, report: Report) -> Iterator[Row]:
             if header := _find_header(head, schema):
                 report.read_as(f"sheet {sheet.title} (header in row {header.number})")
                 body = chain(head[header.number :], (_padded(row, width) for row in rows))
-                yield from _named(f"{place}, row", header, body)
+                yield from _named_rows(f"{place}, row", header, body)
                 any_read = True
             elif any(row.filled for row in head):
                 report.read_as(f"skipping sheet {sheet.title}")
@@ -203,7 +209,9 @@ def read_workbook(path: Path, schema: Schema, report: Report) -> Iterator[Row]:
             raise refusals[0]
 
 
-def _sheet_cells(place: str, results: Any, formulas: Any) -> Iterator[Cells]:
+def _sheet_cells(
+    place: str, results: "ReadOnlyWorksheet", formulas: "ReadOnlyWorksheet"
+) -> Iterator[Cells]:
     for sheet in (results, formulas):
         sheet.reset_dimensions()  # which some programs write wrongly
     for number, (cells, sources) in enumerate(zip(results, formulas, strict=True), 1):

@@ -28,7 +28,7 @@ from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.sampling import Sampling
 
 PREFILL_CHUNK = 192  # tokens of a prompt that pass through the layers at once
-FIRST_ROOM = 256  # positions that a cache has beyond its prompt, before it first doubles
+HEADROOM = 256  # positions that a cache has beyond its prompt, before it first doubles
 MAX_DRAFT_ROWS = max(DRAFT_LENGTHS) + 1
 Segment = tuple[float, ...]  # the fields of a SEGMENT
 
@@ -80,7 +80,7 @@ class Batch:
                 raise AtomError(f"Token ids must be from 0 to {shape.vocab_size - 1}.")
         self.weights, self.vocab_size = weights, min(vocab_size, shape.vocab_size)
         self.lengths = [len(prompt) for prompt in prompts]
-        room = min(sampling.max_new_tokens, FIRST_ROOM)
+        room = min(sampling.max_new_tokens, HEADROOM)
         self.caches = _new_caches(weights, [length + room for length in self.lengths])
         for cache, prompt in zip(self.caches, prompts, strict=True):
             cache.tokens[: len(prompt)] = prompt
@@ -132,7 +132,7 @@ class Batch:
         self._job["row_count"] = self._segments["count"].sum()
 
     def _prefill(self) -> None:
-        """All but each prompt's last token, which is the first step's input."""
+        """All but each prompt's last token, which is the first step's input (chunked prefill)."""
         passes: list[list[Segment]] = []
         row = 0
         for cache, length in zip(self.caches, self.lengths, strict=True):
@@ -151,17 +151,19 @@ class Batch:
         """Goes on with these sequences only, each with room for another token."""
         self.lengths = [self.lengths[index] for index in indices]
         self.caches = [
-            self._with_room(self.caches[i], n) for i, n in zip(indices, self.lengths, strict=True)
+            self._grown(self.caches[i], n) for i, n in zip(indices, self.lengths, strict=True)
         ]
         pairs = list(zip(self.caches, self.lengths, strict=True))
         self._set_segments(
             [cache.segment(length - 1, 1, row) for row, (cache, length) in enumerate(pairs)]
         )
         context = self.weights.shape.max_positions
-        self._room = min(min(cache.capacity, context) - length + 1 for cache, length in pairs)
-        self._view = self._logits[: len(pairs), : self.vocab_size]
+        self._free_positions = min(
+            min(cache.capacity, context) - length + 1 for cache, length in pairs
+        )
+        self._active_logits = self._logits[: len(pairs), : self.vocab_size]
 
-    def _with_room(self, cache: _KVCache, length: int) -> _KVCache:
+    def _grown(self, cache: _KVCache, length: int) -> _KVCache:
         if length > (context := self.weights.shape.max_positions):
             raise AtomError(f"A sequence has outgrown the model's context of {context} tokens.")
         if length <= cache.capacity:
@@ -174,20 +176,20 @@ class Batch:
 
     def forward(self) -> np.ndarray:
         """[sequences, vocab_size] logits for the next token, which may be changed in place."""
-        if not self._room:
+        if not self._free_positions:
             self.keep(range(len(self.caches)))
         THREAD_POOL.run(self._job_address, self._program, len(self.weights.program) - 1)
-        return self._view
+        return self._active_logits
 
     def forward_with_draft(self, uniforms: list[float]) -> tuple[list[int], np.ndarray]:
         """For a single sequence: draft tokens, and the real logits before and after each.
 
         There is a draft token for each random number, or fewer where the KV cache ends.
         """
-        if not self._room:
+        if not self._free_positions:
             self.keep([0])
         job, segment, length = self._job[0], self._segments[0], self.lengths[0]
-        count, program = min(len(uniforms), self._room - 1), self.weights.draft_program()
+        count, program = min(len(uniforms), self._free_positions - 1), self.weights.draft_program()
         assert count < len(self._logits)
         for uniform in uniforms[:count]:  # the draft's keys and values are overwritten below
             self._uniforms[0] = uniform
@@ -204,11 +206,12 @@ class Batch:
 
         A single sequence takes the logits that follow that many accepted draft tokens.
         """
-        assert self._room > 0
+        assert self._free_positions > 0
         self._uniforms[:] = uniforms
         if accepted:
             self._logits[0] = self._logits[accepted]
         last = self._program + (len(self.weights.program) - 1) * STEP.itemsize
         THREAD_POOL.run(self._job_address, last, 1)
-        self._room, self.lengths = self._room - 1, [length + 1 for length in self.lengths]
+        self._free_positions -= 1
+        self.lengths = [length + 1 for length in self.lengths]
         return self._chosen.tolist()

@@ -33,7 +33,7 @@ def compressed_bytes(in_features: int) -> int:
 
 
 def compress(panels: np.ndarray, columns: int) -> np.ndarray | None:
-    """[panels, PANEL, in_features] floats as bytes. None for too many outliers, as after pruning."""
+    """[panels, PANEL, in_features] floats as bytes. None if outliers abound, as after pruning."""
     count, _, in_features = panels.shape
     bits = (panels.view(np.uint32) >> 16).astype(np.uint16)
     magnitudes = (bits & (SIGN - 1)).view(np.int16)

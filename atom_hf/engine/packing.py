@@ -28,7 +28,7 @@ def panel_bytes(weight_format: int, in_features: int) -> int:
     return in_features * PANEL * (4 if weight_format == FLOAT32 else 2)
 
 
-def room_for(weight_format: int, out_features: int, columns: int) -> int:
+def max_packed_bytes(weight_format: int, out_features: int, columns: int) -> int:
     """The most bytes that `pack` writes."""
     weight_format = BFLOAT16 if weight_format == COMPRESSED else weight_format
     return padded(out_features, PANEL) // PANEL * panel_bytes(weight_format, padded(columns, GROUP))

@@ -100,7 +100,7 @@ def _choose(job: np.record, logits: int, uniform: float, scratch: int) -> int:
 
 
 @kernel
-def _mass(values: int, weights: int, count: int, floor: float) -> float:
+def _mass(values: int, weights: int, count: int, floor: float | np.float32) -> float:
     sums = splat(0.0)
     for at in range(0, 4 * count, VECTOR):
         sums = sums + where_at_least(load(values + at), floor, load(weights + at))

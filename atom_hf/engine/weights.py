@@ -27,7 +27,7 @@ from atom_hf.engine.layout import (
     padded,
 )
 from atom_hf.engine.llama import Llama
-from atom_hf.engine.packing import pack, panel_bytes, quantise, room_for
+from atom_hf.engine.packing import max_packed_bytes, pack, panel_bytes, quantise
 from atom_hf.engine.thread_pool import THREAD_POOL
 from atom_hf.modeling.errors import AtomError
 
@@ -65,10 +65,10 @@ class Weights:
         matrices.append(llama.head)
         self.format = INT8 if quantised else _exact_format(matrices)
         # One allocation, in the order of use: large pages cover it, and prefetching runs on.
-        size = sum(room_for(self.format, *matrix.shape) for matrix in matrices)
+        size = sum(max_packed_bytes(self.format, *matrix.shape) for matrix in matrices)
         self._free = self._packed = aligned_zeros((size,), np.uint8)
-        may_gain = self.format == FLOAT32 and self._packed.nbytes >= speculative.MIN_WEIGHT_BYTES
-        self.draft_tuner = speculative.DraftLengthTuner() if may_gain else None
+        speculate = self.format == FLOAT32 and self._packed.nbytes >= speculative.MIN_WEIGHT_BYTES
+        self.draft_tuner = speculative.DraftLengthTuner() if speculate else None
         self._drafts: list[tuple[np.ndarray, np.ndarray]] = []
         self._steps: list[tuple[int, ...]] = []
         self._held: list[np.ndarray] = []

@@ -14,7 +14,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from atom_hf.files import digest_files
 from atom_hf.formats.configs import read_shapes
 from atom_hf.modeling.errors import AtomError
-from atom_hf.modeling.strict_loading import read_json, refuse_misfits, weight_files
+from atom_hf.modeling.strict_loading import read_json, refuse_mismatched_tensors, weight_files
 
 BASE_RECORD = "base_model.json"
 BASE_COPY = "base"  # where a run folder keeps a base model that may not outlive it
@@ -72,7 +72,7 @@ def attach_adapter(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
         for name, tensor in allowed.items()
         if name in shapes and shapes[name] != list(tensor.shape)
     ]
-    refuse_misfits(folder, required.keys() - shapes, shapes.keys() - allowed, misshapen)
+    refuse_mismatched_tensors(folder, required.keys() - shapes, shapes.keys() - allowed, misshapen)
     peft.set_peft_model_state_dict(model, load_file(file))
     return model.eval()
 

@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 ASSUMED = {"rms_norm_eps": 1e-6, "rope_theta": 10000.0}  # as in Atom
 MAY_BE_ZERO = ("tie_word_embeddings", "eos_token_id")
-READING_OPTIONS = (*CHOICES, *ASSUMED)
+LAYOUT_OPTIONS = (*CHOICES, *ASSUMED)
 
 
 def load_any_layout(

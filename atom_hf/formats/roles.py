@@ -11,7 +11,7 @@ from atom_hf.formats import aliases
 from atom_hf.formats.aliases import ATTENTION, MLP, NORMS, OUTER, lookup
 from atom_hf.modeling.configuration_atom import AtomConfig
 from atom_hf.modeling.errors import AtomError
-from atom_hf.modeling.strict_loading import refuse_misfits
+from atom_hf.modeling.strict_loading import refuse_mismatched_tensors
 
 QKV, GATE_UP = "q_proj+k_proj+v_proj", "gate_proj+up_proj"
 Place = tuple[int | None, str]  # the layer, and the role
@@ -78,7 +78,9 @@ class Checkpoint:
 
     def get(self, layer: int | None, role: str) -> Tensor:
         if (layer, role) not in self.names:
-            refuse_misfits(self.source, [self._expected_name(layer, role)], self.unexplained, [])
+            refuse_mismatched_tensors(
+                self.source, [self._expected_name(layer, role)], self.unexplained, []
+            )
         return self.tensors[self.names[layer, role]]
 
     def _expected_name(self, layer: int | None, role: str) -> str:
@@ -120,7 +122,7 @@ class Checkpoint:
             used.add(name)
         extra = [*self.unexplained, *set(self.names.values()) - used]
         try:
-            refuse_misfits(self.source, set(missing), extra, misshapen)
+            refuse_mismatched_tensors(self.source, set(missing), extra, misshapen)
         except AtomError as error:
             if not extra:
                 raise

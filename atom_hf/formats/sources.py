@@ -145,5 +145,5 @@ def _explain(error: BaseException) -> str:
 
 
 class _Quiet(tqdm):
-    def __init__(self, *arguments: Any, **options: Any) -> None:
+    def __init__(self, *arguments: object, **options: object) -> None:
         super().__init__(*arguments, **options | {"disable": True})

@@ -27,7 +27,7 @@ class PortableTokenizer(PreTrainedTokenizerFast):
     """Saves files that versions 4 and 5 of transformers read alike."""
 
     def save_pretrained(
-        self, save_directory: str | Path, *rest: Any, **options: Any
+        self, save_directory: str | Path, *rest: object, **options: object
     ) -> tuple[str, ...]:
         files = super().save_pretrained(save_directory, *rest, **options)
         settings = read_json(file := Path(files[0]))

@@ -19,6 +19,7 @@ def collate(sequences: Sequence[Mapping[str, Any]], loss_weight: float = 1) -> d
     """The response-only collator: lays sequences end to end, with no padding.
 
     Each has `input_ids` and, unless all its tokens carry loss, a `trained` flag per token.
+    Where its inputs have been noised, it has the clean ids as `targets`.
     A token flagged `WEIGHTED` counts `loss_weight` times in the gradient.
     A stock Llama takes the result too: with no mask and no cache, the positions keep them apart.
     """
@@ -27,9 +28,10 @@ def collate(sequences: Sequence[Mapping[str, Any]], loss_weight: float = 1) -> d
     lengths = [len(sequence["input_ids"]) for sequence in sequences]
     positions = np.concatenate([np.arange(length) for length in lengths])
     flags = np.concatenate([_loss_flags(sequence) for sequence in sequences])
-    labels = np.where((flags > 0) & (positions > 0), ids, IGNORED)
+    targets = np.concatenate([item.get("targets", item["input_ids"]) for item in sequences])
+    labels = np.where((flags > 0) & (positions > 0), targets.astype(np.int64), IGNORED)
     batch = {"input_ids": ids, "position_ids": positions, "labels": labels}
-    options: dict[str, Any] = {"use_cache": False}
+    options: dict[str, float] = {"use_cache": False}
     if loss_weight != 1:
         batch["weighted"] = flags == WEIGHTED
         options["loss_weight"] = loss_weight

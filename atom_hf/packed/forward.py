@@ -6,7 +6,7 @@ It calls the model's own modules, so the weights, LoRA layers and saved files ar
 import logging
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,7 @@ IGNORED = -100
 # al. 2016, arXiv 1604.06174). "selective" also keeps what matrix products and attention give,
 # which is about half of the activations (after Korthikanti et al. 2022, arXiv 2205.05198).
 Recompute = Literal["nothing", "selective", "layers"]
+T = TypeVar("T")
 
 
 class PackedForward:
@@ -55,7 +56,7 @@ class PackedForward:
         total = summed_loss(hidden, head, targets)
         if weighted is not None and (chosen := weighted[0, 1:][wanted]).any():
             extra = (loss_weight - 1) * summed_loss(hidden[chosen], head, targets[chosen])
-            total = total + (extra - extra.detach())  # in the gradient, and not in the logged loss
+            total = total + (extra - extra.detach())  # straight-through: the logged loss stays
         return {"loss": total / count}
 
     def hidden_states(self, ids: Tensor, positions: Tensor, wanted: Tensor) -> Tensor:
@@ -79,7 +80,7 @@ class PackedForward:
         return decoder.norm(hidden if drop_early else hidden[wanted])
 
     def _embed(self, ids: Tensor) -> Tensor:
-        # A tied table has a dense gradient from the head, to which these few rows are added.
+        # A sparse gradient: a tied table has a dense one from the head, to which these rows add.
         table = self.model.model.embed_tokens
         table.sparse = ids.is_cpu and table.weight is self.model.lm_head.weight
         try:
@@ -147,7 +148,7 @@ _HALVES: tuple[Callable[..., Any], ...] = _before_attention, _after_attention
 _HALVES_RECOMPUTED = tuple(partial(_checkpoint, half, context_fn=_save_matmuls) for half in _HALVES)
 
 
-def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
+def _compile(function: Callable[..., T]) -> Callable[..., T]:
     """Compiles once for any number of tokens, which is each tensor's first dimension."""
     compiled = torch.compile(function)
     torch_logger = logging.getLogger("torch._higher_order_ops.wrap")
@@ -156,7 +157,7 @@ def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
         # It warns of in-place operations in any selectively recomputed function. Ours have none.
         return "in-place" not in record.getMessage()
 
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: object) -> T:
         for argument in arguments:
             if isinstance(argument, Tensor):
                 torch._dynamo.maybe_mark_dynamic(argument, 0)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from atom_hf.modeling.errors import AtomError
-from atom_hf.modeling.prompts import HALF_CHARACTER, story_prompt
+from atom_hf.modeling.prompts import SURROGATE, story_prompt
 from atom_hf.stories.text import FEATURES, sentence_pattern
 from atom_hf.words import word_pattern
 
@@ -39,7 +39,7 @@ class Request:
         for name, value in (("summary", summary), ("sentence", sentence)):
             if not isinstance(value, str | None):
                 raise AtomError(f"{name} must be text, not {value!r}.")
-            if HALF_CHARACTER.search(value or ""):
+            if SURROGATE.search(value or ""):
                 raise AtomError(f"{name} holds bytes that are not UTF-8.")
         sentence = " ".join((sentence or "").split()) or None
         request = cls(

@@ -73,7 +73,7 @@ def write_story(
             tokenizer,
             prompts,
             seed=rng.getrandbits(62),
-            steer=lambda index, window, logits, guides=guides: guides[index](window, logits),
+            steer=lambda index, window, logits: guides[index](window, logits),  # noqa: B023
             **settings,
         )
         ranked = sorted(zip(guides, texts, strict=True), key=lambda pair: pair[0].surprise)

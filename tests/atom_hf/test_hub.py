@@ -11,7 +11,16 @@ from atom_hf.exporting import convert, export
 from atom_hf.hub import card
 from atom_hf.hub.licenses import check_license
 from atom_hf.hub.upload import upload
-from tests.support import PUBLISHED, ROOT, STORIES, pairs, python, record_of, write_jsonl
+from tests.support import (
+    LAST_WEIGHTS,
+    PUBLISHED,
+    ROOT,
+    STORIES,
+    pairs,
+    python,
+    record_of,
+    write_jsonl,
+)
 
 REPO = "someone/tales"
 FORMAT_1 = ROOT / "tests" / "fixtures" / "format-1"
@@ -230,7 +239,8 @@ def test_no_card_holds_a_passage_of_stories_that_the_model_knows_by_heart(cli, t
     stories = [f"Once upon a time, {' '.join(story.split()[6:20])}" for story in STORIES[:6]]
     data, run = write_jsonl(tmp_path / "data.jsonl", [{"text": s} for s in stories]), tmp_path / "r"
     cli("pretrain", "--model", PUBLISHED, "--data", data, "--max_steps", 100, "--batch_size", 4,
-        "--learning_rate", 0.01, "--output_dir", run)  # fmt: skip
+        "--learning_rate", 0.01, *LAST_WEIGHTS,
+        "--output_dir", run)  # fmt: skip
     data.unlink()
     private = set().union(*(passages(story.removeprefix("Once upon a time")) for story in stories))
     recited = atom_hf.generate_text(*atom_hf.load(run), "Once upon a time", temperature=0)

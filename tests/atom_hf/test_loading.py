@@ -20,7 +20,7 @@ from transformers import (
 
 import atom_hf
 from atom_hf import AtomConfig, AtomError, AtomForCausalLM
-from atom_hf.training.models import shape_config
+from atom_hf.training.shapes import PRESETS
 from tests.support import PUBLISHED, python, record_of
 
 REFERENCE = PUBLISHED.with_name("published-logits.safetensors")
@@ -59,7 +59,7 @@ def test_the_tied_matrix_may_be_stored_as_the_head(published, keep_embedding):
 @pytest.mark.parametrize(("shape", "count"), [("atom", 29_106_688), ("horizon", 10_059_840)])
 def test_shapes_have_their_published_sizes(shape, count):
     with torch.device("meta"):
-        assert AtomForCausalLM(AtomConfig(**shape_config(shape))).num_parameters() == count
+        assert AtomForCausalLM(AtomConfig(**PRESETS[shape].model_dump())).num_parameters() == count
 
 
 def test_convert_writes_a_folder_for_the_auto_classes_and_stock_llama(cli, refusal, tmp_path):
@@ -152,7 +152,7 @@ def test_another_architecture_is_refused(standard):
 
 
 def test_a_model_too_large_for_memory_is_refused_at_once(refusal, tmp_path, monkeypatch):
-    shape = shape_config("atom") | {"hidden_size": 2**16, "num_hidden_layers": 20}
+    shape = PRESETS["atom"].model_dump() | {"hidden_size": 2**16, "num_hidden_layers": 20}
     (tmp_path / "huge.json").write_text(json.dumps(shape))
     flags = ("--tokenizer", PUBLISHED, "--data", "atom-examples", "--output_dir", tmp_path / "run")
     assert "GB of memory" in refusal("pretrain", "--shape", tmp_path / "huge.json", *flags)

@@ -1,40 +1,53 @@
-"""Runs `atom-hf` with a fault that strikes at an exact moment: FAULT STEP COMMAND..."""
+"""Runs `atom-hf` in a process of its own, with a fault that strikes at an exact moment."""
 
+import multiprocessing
 import os
 import resource
 import signal
-import sys
 from pathlib import Path
+from subprocess import CompletedProcess
+from tempfile import NamedTemporaryFile
 
 from transformers import Trainer
 
 from atom_hf.cli import main
 
-fault, step, *command = sys.argv[1:]
+# Each process is forked with these imported, which takes longer than any of the runs.
+FORK_SERVER = multiprocessing.get_context("forkserver")
+FORK_SERVER.set_forkserver_preload(["atom_hf.training.harness"])
 
 
-def strike(folder):
+def faulty_run(fault, step, *command):
+    with NamedTemporaryFile("r") as errors:
+        arguments = fault, step, [str(word) for word in command], dict(os.environ), errors.name
+        process = FORK_SERVER.Process(target=_run, args=arguments)
+        process.start()
+        process.join(600)
+        return CompletedProcess(command, process.exitcode, stderr=errors.read())
+
+
+def _run(fault, step, command, environment, errors):
+    os.environ.update(environment)
+    os.dup2(os.open(errors, os.O_WRONLY), 2)
+    if fault in ("mid-save", "full-disk"):
+        method, steps_done = "_save_optimizer_and_scheduler", step
+    else:  # between the backward pass and the update
+        method, steps_done = "_clip_grad_norm", step - 1
+    original = getattr(Trainer, method)
+
+    def patched(self, *arguments, **options):
+        if self.state.global_step == steps_done:
+            _strike(fault, arguments[0] if fault == "mid-save" else None)
+        return original(self, *arguments, **options)
+
+    setattr(Trainer, method, patched)
+    main(command)
+
+
+def _strike(fault, folder):
     if fault == "full-disk":
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
     else:
         if folder:
             Path(folder, "optimizer.pt").write_bytes(b"torn")
         os.kill(os.getpid(), getattr(signal, fault, signal.SIGKILL))
-
-
-def before(name, condition):
-    original = getattr(Trainer, name)
-
-    def patched(self, *arguments, **options):
-        if condition(self):
-            strike(arguments[0] if fault == "mid-save" else None)
-        return original(self, *arguments, **options)
-
-    setattr(Trainer, name, patched)
-
-
-if fault in ("mid-save", "full-disk"):
-    before("_save_optimizer_and_scheduler", lambda self: self.state.global_step == int(step))
-else:  # between the backward pass and the update
-    before("_clip_grad_norm", lambda self: self.state.global_step + 1 == int(step))
-main(command)

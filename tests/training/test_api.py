@@ -136,7 +136,8 @@ def train_twice(folder):
     atom_hf.evaluate_perplexity(model, tokenizer, STORIES[:2])
     atom_hf.export(second.output_dir, f"{folder}/llama", format="llama")
     after = state_of_process(), large_block_is_mapped()
-    assert {name: after[0][name] for name in after[0] if after[0][name] != before[0][name]} == {}
+    changed = [name for name in after[0] if after[0][name] != before[0][name]]
+    assert not changed, changed
     assert after[1] == before[1]
     torch.testing.assert_close(
         weights(first.output_dir), weights(second.output_dir), atol=0, rtol=0

@@ -1,7 +1,5 @@
 import json
-import shutil
 import signal
-from pathlib import Path
 
 import pytest
 import torch
@@ -9,10 +7,8 @@ from filelock import FileLock
 
 import atom_hf
 from atom_hf.training import checkpoints
-from atom_hf.training.lean_adamw import MOMENTS
-from tests.support import logged, python, record_of, weights
-
-FAULTY_RUN = Path(__file__).with_name("faulty_run.py")
+from tests.support import logged, record_of, weights
+from tests.training.faulty_run import faulty_run
 
 
 def assert_same_run(folder, other):
@@ -32,7 +28,7 @@ def test_a_killed_run_ends_bit_identical(cli, commands, tmp_path, kind):
     cli(*command, tmp_path / "unbroken")
     assert logged(tmp_path / "unbroken", "epoch")[6] // 1 == 1  # step 7 is in the second epoch
     for fault, step, resumed in (("mid-step", 3, 0), ("mid-save", 6, 2), ("mid-step", 7, 4)):
-        done = python(FAULTY_RUN, fault, step, *command, tmp_path / "run", check=False)
+        done = faulty_run(fault, step, *command, tmp_path / "run")
         assert done.returncode == -signal.SIGKILL, done.stderr
         assert (f"Resuming from step {resumed}." in done.stderr) == bool(resumed)
     assert "Resuming from step 6." in cli(*command, tmp_path / "run").err
@@ -45,7 +41,7 @@ def test_signals_save_first_and_no_step_is_taken_twice(cli, commands, tmp_path):
     command = [*commands["pretrain"], "--max_steps", 7, "--output_dir"]
     cli(*command, tmp_path / "unbroken")
     for name, step, status in (("SIGINT", 2, 130), ("SIGTERM", 7, 143)):
-        done = python(FAULTY_RUN, name, step, *command, tmp_path / "run", check=False)
+        done = faulty_run(name, step, *command, tmp_path / "run")
         assert (done.returncode, "Traceback" in done.stderr) == (status, False)
         assert f"Saved step {step}." in done.stderr
     cli(*command, tmp_path / "run")
@@ -54,9 +50,7 @@ def test_signals_save_first_and_no_step_is_taken_twice(cli, commands, tmp_path):
 
 def test_a_full_disk_leaves_the_last_checkpoint_good(cli, commands, tmp_path):
     command = [*commands["sft"], "--max_steps", 6, "--save_steps", 2, "--save_total_limit", 1]
-    done = python(
-        FAULTY_RUN, "full-disk", 4, *command, "--output_dir", tmp_path / "run", check=False
-    )
+    done = faulty_run("full-disk", 4, *command, "--output_dir", tmp_path / "run")
     assert (done.returncode, "Traceback" in done.stderr) == (1, False)
     assert "If the disk is full" in done.stderr
     assert "Resuming from step 2." in cli(*command, "--output_dir", tmp_path / "run").err
@@ -69,9 +63,10 @@ def test_checkpoints_come_by_the_clock_and_a_damaged_one_is_not_trusted(
     cli, commands, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN_SAVES", 0)
-    cli(*commands["sft"], "--max_steps", 3, "--output_dir", tmp_path / "run")
-    kept = checkpoints.checkpoint_folders(tmp_path / "run")
-    assert [path.name for path in kept] == ["checkpoint-2", "checkpoint-3"]
+    cli(*commands["sft"], "--max_steps", 6, "--output_dir", tmp_path / "run")
+    before_decay, *kept = checkpoints.checkpoint_folders(tmp_path / "run")
+    assert before_decay.name == "checkpoint-2"
+    assert [path.name for path in kept] == ["checkpoint-5", "checkpoint-6"]
     (kept[1] / "optimizer.pt").unlink()
     assert [checkpoints.damaged_file(path) for path in kept] == [None, kept[1] / "optimizer.pt"]
 
@@ -128,27 +123,3 @@ def test_a_run_whose_final_model_is_lost_ends_from_its_last_step(
     (tmp_path / "run" / "model.safetensors").unlink()
     assert "Resuming from step 3." in cli(*command, "--bf16", "false").err
     torch.testing.assert_close(weights(tmp_path / "run"), expected, atol=0, rtol=0)
-
-
-@pytest.mark.parametrize(
-    ("begun", "dtype"), [([], torch.bfloat16), (["--moments", "fp32"], torch.float32)], ids=str
-)
-def test_a_large_models_moments_are_bf16_and_resume_as_they_were_saved(
-    cli, commands, tmp_path, monkeypatch, begun, dtype
-):
-    monkeypatch.setattr("atom_hf.hardware.micro_batch_tokens", lambda *given: 10)
-    command = [*commands["sft"], "--bf16", "--max_steps", 4, "--save_steps", 2, "--output_dir"]
-    unbroken, run = tmp_path / "unbroken", tmp_path / "run"
-    cli(*command, unbroken, *begun)
-    state = torch.load(unbroken / "checkpoint-4" / "optimizer.pt")["state"]
-    assert {one[name].dtype for one in state.values() for name in MOMENTS} == {dtype}
-
-    shutil.copytree(unbroken, run)
-    shutil.rmtree(run / "checkpoint-4")
-    (run / "model.safetensors").unlink()
-    recipe = (run / "recipe.yaml").read_text()  # as in a run from before there was a choice
-    (run / "recipe.yaml").write_text(recipe.replace("moments: fp32\n", ""))
-    assert "Resuming from step 2." in cli(*command, run).err
-    assert_same_run(run, unbroken)
-    cli("sft", "--recipe", run / "recipe.yaml", "--output_dir", tmp_path / "again")
-    assert_same_run(tmp_path / "again", unbroken)

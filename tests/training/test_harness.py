@@ -12,6 +12,7 @@ from atom_hf.data.rows import Report
 from atom_hf.data.sources import Source
 from atom_hf.training.trainer import AtomTrainer
 from tests.support import (
+    LAST_WEIGHTS,
     PUBLISHED,
     ROOT,
     logged,
@@ -101,7 +102,7 @@ def test_a_runs_record_runs_again_as_a_recipe(cli, commands, tmp_path, monkeypat
 def test_trainer_flags_work(cli, commands, tmp_path, flags):
     cli(*commands["sft"], *flags, "--num_train_epochs", 2, "--output_dir", tmp_path / "run")
     assert len(logged(tmp_path / "run")) == 8
-    assert len(logged(tmp_path / "run", "eval_loss")) == (3 if "epoch" in flags else 1)
+    assert len(logged(tmp_path / "run", "eval_loss")) == 2
 
 
 def test_label_smoothing_still_predicts_the_next_token(cli, commands, tmp_path):
@@ -119,6 +120,8 @@ def test_preview_marks_the_trained_tokens_and_writes_nothing(cli, commands, tmp_
 
 def test_launched_sft_on_real_records_lowers_the_response_loss(real_data, tmp_path):
     data = ("--data", real_data / "instruct-records.txt", "--num_train_epochs", 1)
+    data += ("--eval_data", real_data / "instruct-cut-edges.txt")  # 5% would be three stories
+    data += ("--learning_rate", 1e-4)  # since atom-mini has been tuned on such stories already
     python(*LAUNCH, ROOT / "training" / "sft.py", *data, "--threads", 1, "--output_dir", tmp_path)
     results = record_of(tmp_path)["results"]
     assert results["eval_loss"] < results["eval_loss_before"]
@@ -134,7 +137,7 @@ def test_a_model_overfitted_on_16_records_reproduces_them_and_stops(cli, real_da
     (tmp_path / "b.txt").write_text(early[8])
     data = ("--data", tmp_path / "a.txt", "--eval_data", tmp_path / "b.txt")
     settings = ("--batch_size", 4, "--num_train_epochs", 25, "--learning_rate", 2e-3)
-    cli("sft", *data, *settings, "--output_dir", tmp_path / "run")
+    cli("sft", *data, *settings, *LAST_WEIGHTS, "--output_dir", tmp_path / "run")
     model, tokenizer = atom_hf.load(tmp_path / "run")
     examples = read_examples(Source(str(tmp_path / "a.txt")).locate(), Report())
     prompts, stories = zip(*(example.texts for example in examples), strict=True)

@@ -10,7 +10,16 @@ import torch
 import atom_hf
 from atom_hf.prompt_formats import prompt_format
 from atom_hf.training import inputs
-from tests.support import PUBLISHED, SMOLLM2, STORIES, logged, pairs, record_of, write_jsonl
+from tests.support import (
+    LAST_WEIGHTS,
+    PUBLISHED,
+    SMOLLM2,
+    STORIES,
+    logged,
+    pairs,
+    record_of,
+    write_jsonl,
+)
 
 CHATML = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}<|done|>{% endfor %}"
@@ -111,7 +120,8 @@ def test_the_last_partial_window_is_learned_like_the_first(cli, mini, tmp_path):
     length = len(ids) * 2 // 3
     cli("pretrain", "--model", "atom-mini", "--data", tmp_path / "a.txt", "--eval_data",
         tmp_path / "b.txt", "--sequence_length", length, "--num_train_epochs", 25,
-        "--learning_rate", 2e-3, "--output_dir", tmp_path / "run")  # fmt: skip
+        "--learning_rate", 2e-3, *LAST_WEIGHTS,
+        "--output_dir", tmp_path / "run")  # fmt: skip
     model, _ = atom_hf.load(tmp_path / "run")
     for window in (ids[None, :length], ids[None, length - 1 :]):
         assert model(window, labels=window).loss < 0.5

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 import atom_hf
 from atom_hf import AtomError, story_prompt
-from tests.support import RECORDS, weights, write_jsonl
+from tests.support import LAST_WEIGHTS, RECORDS, weights, write_jsonl
 
 
 @torch.no_grad()
@@ -47,7 +47,7 @@ def test_a_tuned_adapter_stops_by_itself_wherever_its_folder_goes(cli, tmp_path)
         write_jsonl(tmp_path / "b.jsonl", rows[8:]),
     )
     cli("sft", "--lora_rank", 8, "--data", data, "--eval_data", held, "--max_steps", 40,
-        "--output_dir", tmp_path / "run")  # fmt: skip
+        *LAST_WEIGHTS, "--output_dir", tmp_path / "run")  # fmt: skip
     model, tokenizer = atom_hf.load((tmp_path / "run").rename(tmp_path / "moved"))
     prompts = [story_prompt(row["words"]) for row in rows]
     texts = model.generate_text(tokenizer, prompts, temperature=0, return_full_text=False)

@@ -90,13 +90,14 @@ def test_a_file_gone_from_a_finished_run_is_named(cli, refusal, command, run, na
 
 
 def test_the_best_checkpoint_is_kept_and_loaded(cli, command, run):
-    best = ["--load_best_model_at_end", "--metric_for_best_model", "loss", "--greater_is_better", 1]
-    command += [*best, "--save_steps", 1, "--eval_steps", 1, "--save_total_limit", 1]
+    command += ["--save_steps", 1, "--eval_steps", 1, "--save_total_limit", 1]
+    command += ["--learning_rate", 0.3, "--warmup_steps", 3]  # so high that it only does harm
     interrupt(*command, step=3)
     cli(*command)
     losses = logged(run, "eval_loss")
-    assert losses[0] == max(losses) > losses[-2]
-    torch.testing.assert_close(weights(run), weights(run / "checkpoint-1"), atol=0, rtol=0)
+    best = 1 + losses.index(min(losses))
+    assert best < 3
+    torch.testing.assert_close(weights(run), weights(run / f"checkpoint-{best}"), atol=0, rtol=0)
 
 
 def test_a_checkpoint_made_in_fp16_resumes_without_it(cli, command, run):

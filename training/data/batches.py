@@ -7,7 +7,7 @@ import numpy as np
 
 from atom_hf.packed.collator import collate
 
-__all__ = ["StepSampler", "collate"]
+__all__ = ["StepSampler", "collate"]  # the manual names the collator here
 
 
 @dataclass
@@ -33,6 +33,7 @@ class StepSampler:
 
     def __iter__(self) -> Iterator[list[int]]:
         order = np.random.default_rng([self.seed, self.epoch]).permutation(self.sequences)
+        order += self.epoch * self.sequences  # indices run on from epoch to epoch
         # Ending at the last step keeps the Trainer from taking another when it resumes there.
         for step in range(
             min(self.steps_per_epoch, self.steps - self.epoch * self.steps_per_epoch)

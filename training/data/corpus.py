@@ -41,7 +41,8 @@ class Corpus:
     @property
     def tokens(self) -> int:
         """In one pass over the sequences."""
-        return self.total + max(0, len(self) - 1) * bool(self.window)
+        overlap = max(0, len(self) - 1) if self.window else 0
+        return self.total + overlap
 
     def __len__(self) -> int:
         if not self.window or not len(self.records):
@@ -58,7 +59,19 @@ class Corpus:
             span, source = slice(start, start + length), self.stores[store]
             return {"input_ids": source.tokens[span], "trained": source.trained[span]}
         begin = self.window_start(int(index), self.window)
-        end = begin + self.window
+        return {"input_ids": self._span(begin, begin + self.window)}
+
+    def rotated(self, index: int, offset: int) -> np.ndarray:
+        """A window of the same tokens, taken as a ring that starts at `offset`."""
+        assert self.window
+        begin = (offset + self.window_start(index, self.window)) % self.total
+        end = begin + min(self.window, self.total)
+        head = self._span(begin, end)
+        return (
+            head if end <= self.total else np.concatenate([head, self._span(0, end - self.total)])
+        )
+
+    def _span(self, begin: int, end: int) -> np.ndarray:
         first, last = self.ends.searchsorted([begin, end - 1], "right")
         parts = []
         for (store, start, length, *_), stop in zip(
@@ -66,7 +79,7 @@ class Corpus:
         ):
             offset, tokens = stop - length, self.stores[store].tokens[start : start + length]
             parts.append(tokens[max(begin - offset, 0) : end - offset])
-        return {"input_ids": np.concatenate(parts)}
+        return np.concatenate(parts)
 
     def spread(self, tokens: int) -> np.ndarray:
         """Evenly spaced indices of about that many tokens, or of all if there are fewer."""
@@ -111,7 +124,7 @@ def prepare(
     stores = [open_store(source, encoder, form) for source in everything]
     records, seen = index_records(stores), seen or Seen()
     if examples:
-        _tell_apart_one_prompt(records, stores)
+        _split_by_response(records, stores)
     is_training = records["store"] < len(sources)
     validates = ~is_training if eval_sources else hold_out(records, data_seed, seen)
     validation = records[validates]
@@ -149,8 +162,10 @@ def prepare(
         raise AtomError(
             "Every training document is also in --eval_data, so none is left to train on."
         )
-    sides = (Corpus(stores, side, None if examples else length) for side in (train, validation))
-    return Data(next(sides), next(sides), reports, seen.after(train, validation))
+    if eval_sources:
+        validation = np.concatenate(tables[len(sources) :])
+    window, seen = None if examples else length, seen.after(train, validation)
+    return Data(Corpus(stores, train, window), Corpus(stores, validation, window), reports, seen)
 
 
 def _with_reserve(source: Source) -> Source:
@@ -173,7 +188,7 @@ def index_records(stores: list[Store]) -> np.ndarray:
     return records
 
 
-def _tell_apart_one_prompt(records: np.ndarray, stores: list[Store]) -> None:
+def _split_by_response(records: np.ndarray, stores: list[Store]) -> None:
     """Where most rows have one prompt ("Tell me a joke"), their responses decide the split."""
     keys, counts = np.unique(records["key"], return_counts=True)
     if counts.max() > max(2, len(records) / 2):

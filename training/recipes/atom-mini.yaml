@@ -2,4 +2,6 @@
 extends: atom-pretrain
 shape: mini
 max_tokens: 20M
+weight_decay: 0
+input_noise: 0
 exclude: "\u00e2\u20ac"  # how a curly quote begins after a wrong decoding

@@ -26,3 +26,4 @@ adam_epsilon: 1e-8  # ours: torch's default
 weight_decay: 0.01
 max_grad_norm: 1.0
 seed: 42  # ours
+load_best_model_at_end: false

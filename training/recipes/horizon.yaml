@@ -25,3 +25,5 @@ adam_epsilon: 1e-8  # ours: torch's default
 weight_decay: 0.1  # ours: on matrices only
 max_grad_norm: 1.0
 seed: 42  # ours
+input_noise: 0
+load_best_model_at_end: false

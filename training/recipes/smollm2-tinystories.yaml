@@ -28,3 +28,5 @@ adam_epsilon: 1e-8
 weight_decay: 0.01
 max_grad_norm: 1.0
 seed: 42
+input_noise: 0
+load_best_model_at_end: false

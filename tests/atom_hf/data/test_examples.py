@@ -212,6 +212,12 @@ def test_a_row_that_is_marked_wrong_is_not_trained(tmp_path, mark):
     assert found == ([["1+1=", "2"]], {"marked wrong": 1})
 
 
+def test_a_weight_or_label_of_a_mapped_sheet_drops_no_row(tmp_path):
+    (tmp_path / "a.csv").write_text("Item,Blurb,Weight,Label\nE-book,Weighs nothing.,0,false\n")
+    found, _ = read(tmp_path / "a.csv", prompt_column=["item"], response_column="blurb")
+    assert found[0].texts == ["E-book", "Weighs nothing."]
+
+
 def test_flags_map_any_sheet_and_an_unused_column_is_named(tmp_path):
     (tmp_path / "a.csv").write_text("Subject,Mail body,Team,Agent\nHi,It broke.,repairs,7\n")
     found, report = read(

@@ -23,7 +23,7 @@ def read_back(model, rows):
     for unit_vectors in np.eye(width, dtype=np.float32).reshape(-1, rows, width):
         batch._buffers[INPUTS, :rows, :width] = unit_vectors
         THREAD_POOL.run(batch._job_address, address(step), 1)
-        columns.append(batch._view.copy())
+        columns.append(batch._active_logits.copy())
     return step["format"][0], torch.from_numpy(np.concatenate(columns).T)
 
 

@@ -1,4 +1,4 @@
-"""Guessing ahead changes the speed, and not a bit of the result."""
+"""Speculative decoding changes the speed, and not a bit of the result."""
 
 import copy
 
@@ -53,13 +53,13 @@ def contrary(window, logits):
     ],
     ids=["greedy", "sampled", "steered", "short"],
 )
-def test_every_width_gives_the_same_logits_and_torchs_text(request, monkeypatch, name, settings):
+def test_every_draft_length_gives_the_same_logits_and_torchs_text(
+    request, monkeypatch, name, settings
+):
     model, tokenizer = request.getfixturevalue(name)
     model, results = in_fp32(model), []
-    for width in DRAFT_LENGTHS:
-        monkeypatch.setattr(
-            DraftLengthTuner, "width", lambda self, left, width=width: min(width, left)
-        )
+    for length in DRAFT_LENGTHS:
+        monkeypatch.setattr(DraftLengthTuner, "choose", lambda _, left, n=length: min(n, left - 1))
         results.append(written(model, tokenizer, "The dog", **settings))
     for text, logits in results[1:]:
         assert text == results[0][0]
@@ -75,23 +75,23 @@ def test_a_rows_logits_do_not_depend_on_its_batch(mini, rows):
     assert np.array_equal(written(*pair, ["Tom saw"] * rows, max_new_tokens=40)[1], alone)
 
 
-def test_most_guesses_are_right(mini, monkeypatch):
+def test_most_draft_tokens_are_accepted(mini, monkeypatch):
     model = in_fp32(mini[0])
     passes, forward = [], Batch.forward
-    monkeypatch.setattr(DraftLengthTuner, "width", lambda self, left: 4)
+    monkeypatch.setattr(DraftLengthTuner, "choose", lambda self, left: 3)
     monkeypatch.setattr(Batch, "forward", lambda self: passes.append(1) or forward(self))
     model.generate_text(mini[1], "Tom saw", seed=0, min_new_tokens=200, max_new_tokens=200)
     assert 50 <= len(passes) < 70
 
 
 @pytest.mark.parametrize("best", DRAFT_LENGTHS)
-def test_the_fastest_width_is_found_and_followed_when_it_changes(best):
-    pace = DraftLengthTuner()
-    assert {pace.width(99) for _ in range(WARMUP_TOKENS)} == {1}
-    for fastest in (4, best):
+def test_the_fastest_draft_length_is_found_and_followed_when_it_changes(best):
+    tuner = DraftLengthTuner()
+    assert {tuner.choose(99) for _ in range(WARMUP_TOKENS)} == {0}
+    for fastest in (3, best):
         chosen = []
         for _ in range(3000):
-            chosen.append(width := pace.width(99))
-            pace.record(width, width, width * (1 if width == fastest else 1.5))
+            chosen.append(length := tuner.choose(99))
+            tuner.record(length, length + 1, (length + 1) * (1 if length == fastest else 1.5))
         assert chosen[-1000:].count(fastest) > 980
-    assert {pace.width(3) for _ in range(300)} == {1}
+    assert {tuner.choose(3) for _ in range(300)} == {0}

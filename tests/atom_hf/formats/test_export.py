@@ -17,7 +17,7 @@ from atom_hf import AtomConfig, AtomError, AtomForCausalLM
 from atom_hf.exporting import convert, export
 from atom_hf.formats import gguf_file
 from atom_hf.hub.upload import upload
-from atom_hf.training.models import shape_config
+from atom_hf.training.shapes import PRESETS
 from tests.support import PUBLISHED, ROOT, SMOLLM2, python, serving
 
 LLAMA_SERVER = shutil.which("llama-server")
@@ -68,7 +68,7 @@ def test_llama_cpp_gives_our_ids_and_greedy_tokens(request, cli, tmp_path, name)
 @needs_llama_cpp
 @pytest.mark.parametrize("shape", ["horizon", "atom"])
 def test_q8_0_of_the_published_shapes_runs_in_llama_cpp(cli, mini, tmp_path, shape):
-    for part in (AtomForCausalLM(AtomConfig(**shape_config(shape))), mini[1]):
+    for part in (AtomForCausalLM(AtomConfig(**PRESETS[shape].model_dump())), mini[1]):
         part.save_pretrained(tmp_path / "model")
     cli("export", tmp_path / "model", tmp_path / "a.gguf", "--format", "gguf", "--quantize", "q8_0")
     with llama_cpp(tmp_path / "a.gguf") as address:

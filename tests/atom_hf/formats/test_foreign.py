@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import atom_hf
 from atom_hf import AtomError
-from atom_hf.training.models import shape_config
+from atom_hf.training.shapes import PRESETS
 from tests.atom_hf.formats.layouts import LAYOUTS, save_as
 from tests.support import python
 
@@ -48,7 +48,7 @@ def test_trained_weights_in_a_foreign_layout_give_the_same_logits(request, tmp_p
 def test_trained_weights_in_the_horizon_shape_are_read_in_every_layout(mini, tmp_path):
     # atom-mini, filled out with zeros. The norms make up for the greater width.
     model, tokenizer = (
-        atom_hf.AtomForCausalLM(atom_hf.AtomConfig(**shape_config("horizon"))),
+        atom_hf.AtomForCausalLM(atom_hf.AtomConfig(**PRESETS["horizon"].model_dump())),
         mini[1],
     )
     trained = dict(mini[0].named_parameters())

@@ -1,0 +1,111 @@
+"""What a run that is given only its text and its time comes to, on text that it never saw."""
+
+import math
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import atom_hf
+from atom_hf.run_record import read_recipe, read_record
+from benchmarks.contestants import Run, ours, table
+from benchmarks.corpus import Corpus
+
+GERMAN = Path("/usr/share/games/fortunes/de/zitate")  # from Debian's fortunes-de
+TEST_BYTES = 60_000
+MINUTES = (10, 3, 1)
+
+
+def shakespeare(corpus: Corpus) -> None:
+    train, test = (corpus.folder / f"shakespeare-{side}.txt" for side in ("train", "valid"))
+    rows: list[list[object]] = []
+    for time in ("1m", "5m"):
+        run = ours(corpus, f"shakespeare-{time}", "pretrain", data=train, time=time)
+        nats = _bits_per_byte(run, test) * math.log(2)  # a byte is a character here
+        rows.append([time, f"{run.seconds:.0f}", _shape(run), _tokens(run), f"{nats:.3f}"])
+    table(["--time", "Seconds", "Shape", "Tokens", "Nats a character"], rows)
+
+
+def corpora(corpus: Corpus) -> None:
+    """Two runs at a time, each on one thread."""
+    texts = _texts(corpus)
+
+    def train(name: str, label: str, minutes: int = 1, **flags: object) -> Run:
+        flags |= {"data": texts[name][0], "time": f"{minutes}m", "threads": 1}
+        return ours(corpus, f"planner-{name}-{label}".replace(" ", "-"), "pretrain", **flags)
+
+    with ThreadPoolExecutor(2) as pool:
+        timed = {
+            (name, minutes): pool.submit(train, name, f"{minutes}m", minutes)
+            for minutes in MINUTES
+            for name in texts
+        }
+        others = {
+            (name, label): pool.submit(train, name, label, 1, **flags)
+            for name in texts
+            for label, flags in _alternatives(timed[name, 1].result()).items()
+        }
+    runs: dict[tuple[str, object], Run] = {}
+    for key, future in (*timed.items(), *others.items()):
+        runs[key] = future.result()
+    header: list[str] = ["Run", *texts]
+    rows: list[list[object]] = []
+    for label in dict.fromkeys(label for _, label in runs):
+        row = [runs[name, label] for name in texts]
+        tests = (test for _, test in texts.values())
+        scores = [f"{_bits_per_byte(run, test):.3f}" for run, test in zip(row, tests, strict=True)]
+        if isinstance(label, int):
+            notes = [f" ({_shape(run)}, {run.seconds:.0f} s)" for run in row]
+            rows.append([f"{label}m", *map(str.__add__, scores, notes)])
+        else:
+            rows.append([f"1m, {label}", *scores])
+    table(header, rows)
+
+
+def _alternatives(default: Run) -> dict[str, dict[str, object]]:
+    """Each differs from the plan in one way."""
+    plan = read_recipe(default.folder)
+    rate, embedding_rate = plan["learning_rate"], plan["embedding_learning_rate"]
+    shape = {name: plan[name] for name in ("hidden_size", "num_hidden_layers", "vocab_size")}
+    return {
+        "the mini shape": {"shape": "mini"},
+        "twice the layers": shape | {"num_hidden_layers": 2 * plan["num_hidden_layers"]},
+        "half the vocabulary": shape | {"vocab_size": plan["vocab_size"] // 2},
+        "half the context": {"sequence_length": plan["sequence_length"] // 2},
+        "half the batch": {"batch_size": plan["batch_size"] // 2},
+        "twice the rates": {
+            "learning_rate": 2 * rate,
+            "embedding_learning_rate": 2 * embedding_rate,
+        },
+        "a third of the decay": {"weight_decay": plan["weight_decay"] / 3},
+        "no regularisation": {"weight_decay": 0, "input_noise": 0},
+    }
+
+
+def _texts(corpus: Corpus) -> dict[str, tuple[Path, Path]]:
+    """The training file and the test file of each. A text's end is its test."""
+    library = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    whole = {
+        "Plays": (corpus.folder / "shakespeare-train.txt").read_text()[:62_500],
+        "German": GERMAN.read_text(),
+        "Python": "".join(file.read_text() for file in library),
+    }
+    files = {}
+    for name, text in whole.items():
+        cut = len(text) - min(TEST_BYTES, len(text) // 5)
+        files[name] = corpus.work / f"{name}-train.txt", corpus.work / f"{name}-test.txt"
+        for file, part in zip(files[name], (text[:cut], text[cut:]), strict=True):
+            file.write_text(part)
+    return files | {"Stories": (corpus.train, corpus.valid)}
+
+
+def _bits_per_byte(run: Run, test: Path) -> float:
+    return atom_hf.evaluate_perplexity(*atom_hf.load(run.folder), test).bits_per_byte
+
+
+def _shape(run: Run) -> str:
+    plan = read_recipe(run.folder)
+    return f"{plan['num_hidden_layers']} x {plan['hidden_size']}"
+
+
+def _tokens(run: Run) -> str:
+    return f"{(read_record(run.folder) or {})['tokens']:,}"

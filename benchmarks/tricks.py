@@ -1,0 +1,122 @@
+"""What each optimisation is worth: the same job with it and without, in turns."""
+
+import multiprocessing
+import resource
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from statistics import median
+from unittest.mock import patch
+
+import torch
+
+import atom_hf
+from atom_hf.packed.forward import PackedForward, Recompute
+from atom_hf.training.initialisation import pmi_embeddings
+from benchmarks.contestants import SMOLLM2, table
+from benchmarks.corpus import Corpus, read_stories
+from benchmarks.decoding import PROMPT, ours
+
+PAIRS = 10
+WINDOW = 1024
+SHORT_RUN = 300_000  # tokens
+
+
+def measure(corpus: Corpus) -> None:
+    packing = _decoding("atom_hf.engine.weights.COMPRESSED_FROM", fine_tuned=False)
+    speculation = _decoding("atom_hf.engine.speculative.MIN_WEIGHT_BYTES", fine_tuned=True)
+    steps = {mode: _training_step(corpus, mode) for mode in ("selective", "layers")}
+    rows = [
+        ["12-bit packing, tokens/s", *_paired(*packing)],
+        ["Speculative decoding, tokens/s", *_paired(*speculation)],
+        ["Selective against full recomputation, tokens/s", *_paired(*steps.values())],
+    ]
+    del packing, speculation, steps
+    peaks = [_peak_megabytes(corpus, mode) for mode in ("selective", "nothing")]
+    saved = f"{1 - peaks[0] / peaks[1]:.0%}"
+    rows.append(["Selective against no recomputation, peak MB", *map(round, peaks), saved])
+    table(["Trick", "With", "Without", "Median gain"], rows)
+    _pmi_embeddings(corpus)
+
+
+def _paired(on: Callable[[], float], off: Callable[[], float]) -> list[object]:
+    """Both median rates, and the median share of the time that is saved."""
+    pairs = [(on(), off()) for _ in range(PAIRS)]
+    rates = [round(median(side)) for side in zip(*pairs, strict=True)]
+    return [*rates, f"{median(1 - without / rate for rate, without in pairs):.0%}"]
+
+
+def _decoding(threshold: str, fine_tuned: bool) -> list[Callable[[], float]]:
+    """SmolLM2's rate as it is, and with the trick's size threshold out of reach."""
+
+    def contestant() -> Callable[[], float]:
+        model, tokenizer = atom_hf.load(SMOLLM2, dtype=torch.float32)
+        if fine_tuned:  # which leaves weights that bf16 cannot hold
+            for weight in model.parameters():
+                weight.data.mul_(1 + 1e-4)
+        return ours((model, tokenizer), PROMPT, 96)
+
+    on = contestant()
+    with patch(threshold, 2**60):
+        return [on, contestant()]
+
+
+def _training_step(corpus: Corpus, recompute: Recompute) -> Callable[[], float]:
+    model, tokenizer = atom_hf.load(SMOLLM2, dtype=torch.float32)
+    text = "\n".join(read_stories(corpus.valid)[:20])
+    ids = tokenizer(text, return_tensors="pt").input_ids[:, :WINDOW]
+    forward = PackedForward(model.train(), recompute=recompute)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+
+    def step() -> float:
+        began = time.perf_counter()
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = forward(ids, torch.arange(WINDOW)[None], ids)["loss"]
+        torch.autograd.backward(loss)
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)  # as between a step's micro-batches
+        return WINDOW / (time.perf_counter() - began)
+
+    step()
+    return step
+
+
+def _two_steps(corpus: Corpus, recompute: Recompute) -> float:
+    _training_step(corpus, recompute)()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def _peak_megabytes(corpus: Corpus, recompute: Recompute) -> float:
+    # A spawned child's peak would start from its parent's. A fork server's does not.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        return pool.submit(_two_steps, corpus, recompute).result()
+
+
+def _pmi_embeddings(corpus: Corpus) -> None:
+    """This one saves steps, so the run without it also gets half as many again."""
+
+    def train(tokens: int, seed: int) -> tuple[float, float]:
+        began = time.perf_counter()
+        run = atom_hf.pretrain(
+            corpus.train,
+            hidden_size=128,
+            num_hidden_layers=2,
+            max_tokens=tokens,
+            seed=seed,
+            eval_strategy="no",
+            output_dir=corpus.work / "tricks",
+            overwrite=True,
+        )
+        return run.results["eval_loss"], time.perf_counter() - began
+
+    def gaussian(tokens: object, *size: int) -> torch.Tensor:
+        return torch.randn(size)
+
+    train(SHORT_RUN // 100, seed=0)  # fills the caches
+    rows: list[list[object]] = []
+    for name, tokens in (("PMI", SHORT_RUN), ("random", SHORT_RUN), ("random", SHORT_RUN * 3 // 2)):
+        embeddings = pmi_embeddings if name == "PMI" else gaussian
+        with patch("atom_hf.training.initialisation.pmi_embeddings", embeddings):
+            losses, seconds = zip(*(train(tokens, seed) for seed in (1, 2, 3)), strict=True)
+        rows.append([name, f"{tokens:,}", f"{median(losses):.3f}", f"{median(seconds):.1f}"])
+    table(["Embeddings at the start", "Tokens", "Validation loss", "Seconds"], rows)

@@ -1,0 +1,37 @@
+"""How often to repeat a text, and how to regularise the repeats.
+
+The rules are fitted to the runs in docs/benchmarks.md. None depends on the run's length, so a
+run that is extended trains as one that was planned that long.
+"""
+
+import math
+
+DEFAULT_TOKENS = 2_000_000  # a few minutes on a laptop
+USEFUL_EPOCHS = 40  # the most that --time gives a model from scratch
+FINE_TUNING_EPOCHS = 5  # and a trained one
+DECAY_EPOCHS = 0.75  # the timescale on which weight decay forgets
+LARGEST_WEIGHT_DECAY = 8.0
+LARGEST_INPUT_NOISE = 0.05
+LARGEST_NOISE = 0.5
+
+
+def default_tokens(text_tokens: float) -> float:
+    """The default length of a run from scratch: one epoch, or more of a small text."""
+    return max(text_tokens, min(DEFAULT_TOKENS, USEFUL_EPOCHS * text_tokens))
+
+
+def weight_decay(learning_rate: float, steps_per_epoch: int) -> float:
+    """Decay sets the timescale of an average over the updates, which is best kept to a share of
+    an epoch (Wang and Aitchison 2024, arXiv 2405.13698)."""
+    decay = 1 / (learning_rate * DECAY_EPOCHS * steps_per_epoch)
+    return float(f"{min(decay, LARGEST_WEIGHT_DECAY):.2g}")
+
+
+def input_noise(parameters: int, text_tokens: int) -> float:
+    """The more weights there are to each token, the sooner a text is memorised."""
+    return round(min(LARGEST_INPUT_NOISE, 0.01 * math.log2(1 + parameters / text_tokens)), 3)
+
+
+def noise_rate(per_doubling: float, epoch: int) -> float:
+    """The share of input tokens to replace: none at first, and more as the repeats double."""
+    return min(LARGEST_NOISE, per_doubling * math.log2(1 + epoch))
