@@ -17,7 +17,7 @@ from atom_hf.data.sources import Source
 from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.prompts import LONGEST_TOKEN
 
-BATCH_CHARACTERS = 2**20
+BATCH_CHARACTERS = 2**18
 DROPS = ("empty", "broken", "marked wrong", "too long", "excluded", "also in validation")
 T = TypeVar("T")
 U = TypeVar("U")

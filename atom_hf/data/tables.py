@@ -46,12 +46,17 @@ def read_delimited(
     delimiter, header = _detect_dialect(path, sample, schema)
     report.read_as(f"a table ({DELIMITERS[delimiter]}, header on line {header.number})")
     body = chain(sample[header.number - 1 :], lines)
-    rows = islice(_parse(path, body, delimiter, header.number), 1, None)
+    is_spaced = header.filled > 1 and all(value.startswith(" ") for value in header.values[1:])
+    rows = islice(_parse(path, body, delimiter, header.number, is_spaced), 1, None)
     yield from _named_rows(f"{path}, line", header, rows, delimiter)
 
 
-def _parse(path: Path, lines: Iterable[str], delimiter: str, first: int = 1) -> Iterator[Cells]:
-    reader, number = csv.reader(lines, delimiter=delimiter, strict=True), first
+def _parse(
+    path: Path, lines: Iterable[str], delimiter: str, first: int, is_spaced: bool
+) -> Iterator[Cells]:
+    """`first` is the first line's number. `is_spaced` says that a space follows each delimiter."""
+    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
+    number = first
     try:
         for values in reader:
             yield Cells(number, values)

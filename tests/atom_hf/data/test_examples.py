@@ -212,6 +212,11 @@ def test_a_row_that_is_marked_wrong_is_not_trained(tmp_path, mark):
     assert found == ([["1+1=", "2"]], {"marked wrong": 1})
 
 
+def test_a_space_after_each_delimiter_is_not_trained(tmp_path):
+    (tmp_path / "a.csv").write_text('question, answer\nHot?, "Yes, very."\nCold?, No.\n')
+    assert examples(tmp_path / "a.csv")[0] == [["Hot?", "Yes, very."], ["Cold?", "No."]]
+
+
 def test_a_weight_or_label_of_a_mapped_sheet_drops_no_row(tmp_path):
     (tmp_path / "a.csv").write_text("Item,Blurb,Weight,Label\nE-book,Weighs nothing.,0,false\n")
     found, _ = read(tmp_path / "a.csv", prompt_column=["item"], response_column="blurb")
