@@ -1,40 +1,29 @@
 """What each optimisation is worth: the same job with it and without, in turns."""
 
-import multiprocessing
-import resource
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from statistics import median
 from unittest.mock import patch
 
 import torch
 
 import atom_hf
-from atom_hf.packed.forward import PackedForward, Recompute
 from atom_hf.training.initialisation import pmi_embeddings
 from benchmarks.contestants import SMOLLM2, table
-from benchmarks.corpus import Corpus, read_stories
+from benchmarks.corpus import Corpus
 from benchmarks.decoding import PROMPT, ours
 
 PAIRS = 10
-WINDOW = 1024
-SHORT_RUN = 300_000  # tokens
+SHORT_RUN = 200_000  # tokens
 
 
 def measure(corpus: Corpus) -> None:
     packing = _decoding("atom_hf.engine.weights.COMPRESSED_FROM", fine_tuned=False)
     speculation = _decoding("atom_hf.engine.speculative.MIN_WEIGHT_BYTES", fine_tuned=True)
-    steps = {mode: _training_step(corpus, mode) for mode in ("selective", "layers")}
     rows = [
         ["12-bit packing, tokens/s", *_paired(*packing)],
         ["Speculative decoding, tokens/s", *_paired(*speculation)],
-        ["Selective against full recomputation, tokens/s", *_paired(*steps.values())],
     ]
-    del packing, speculation, steps
-    peaks = [_peak_megabytes(corpus, mode) for mode in ("selective", "nothing")]
-    saved = f"{1 - peaks[0] / peaks[1]:.0%}"
-    rows.append(["Selective against no recomputation, peak MB", *map(round, peaks), saved])
     table(["Trick", "With", "Without", "Median gain"], rows)
     _pmi_embeddings(corpus)
 
@@ -59,37 +48,6 @@ def _decoding(threshold: str, fine_tuned: bool) -> list[Callable[[], float]]:
     on = contestant()
     with patch(threshold, 2**60):
         return [on, contestant()]
-
-
-def _training_step(corpus: Corpus, recompute: Recompute) -> Callable[[], float]:
-    model, tokenizer = atom_hf.load(SMOLLM2, dtype=torch.float32)
-    text = "\n".join(read_stories(corpus.valid)[:20])
-    ids = tokenizer(text, return_tensors="pt").input_ids[:, :WINDOW]
-    forward = PackedForward(model.train(), recompute=recompute)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
-
-    def step() -> float:
-        began = time.perf_counter()
-        with torch.autocast("cpu", torch.bfloat16):
-            loss = forward(ids, torch.arange(WINDOW)[None], ids)["loss"]
-        torch.autograd.backward(loss)
-        optimizer.step()
-        optimizer.zero_grad(set_to_none=False)  # as between a step's micro-batches
-        return WINDOW / (time.perf_counter() - began)
-
-    step()
-    return step
-
-
-def _two_steps(corpus: Corpus, recompute: Recompute) -> float:
-    _training_step(corpus, recompute)()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-
-
-def _peak_megabytes(corpus: Corpus, recompute: Recompute) -> float:
-    # A spawned child's peak would start from its parent's. A fork server's does not.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-        return pool.submit(_two_steps, corpus, recompute).result()
 
 
 def _pmi_embeddings(corpus: Corpus) -> None:

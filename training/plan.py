@@ -9,7 +9,6 @@ from transformers import LlamaConfig
 from atom_hf import hardware
 from atom_hf.modeling.errors import AtomError
 from atom_hf.packed.collator import LONGEST_DEFAULT_WINDOW
-from atom_hf.packed.forward import Recompute
 from atom_hf.training import cost, repeats
 from atom_hf.training.config import TrainingConfig
 
@@ -36,7 +35,7 @@ class Plan:
     eval_tokens: int
     precision: hardware.Precision
     compiled: bool
-    recompute: Recompute
+    recompute: bool
     closing_seconds: float  # under --time: for the last validation, saving, the card and a sample
 
     @property
@@ -182,14 +181,12 @@ def _compiles(config: TrainingConfig, device: str, operations: float) -> bool:
     return config.torch_compile
 
 
-def _recompute(config: TrainingConfig, activation_memory_ratio: float) -> Recompute:
+def _recompute(config: TrainingConfig, activation_memory_ratio: float) -> bool:
     """By default, only where one sequence's activations exceed what a micro-batch may hold."""
     for asked in (config.activation_checkpointing, config.gradient_checkpointing):
         if asked is not None:
-            return "layers" if asked else "nothing"
-    if activation_memory_ratio > 2:
-        return "layers"
-    return "selective" if activation_memory_ratio > 1 else "nothing"
+            return asked
+    return activation_memory_ratio > 1
 
 
 def _optimizer(config: TrainingConfig) -> str:

@@ -3,14 +3,13 @@
 It calls the model's own modules, so the weights, LoRA layers and saved files are the stock ones.
 """
 
-import logging
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import checkpoint
 from transformers import LlamaForCausalLM
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
@@ -19,24 +18,23 @@ from atom_hf.packed.attention import PackedLayout, attend
 from atom_hf.packed.loss import summed_loss
 
 IGNORED = -100
-# Activation recomputation. "layers" keeps only each layer's input (gradient checkpointing, Chen et
-# al. 2016, arXiv 1604.06174). "selective" also keeps what matrix products and attention give,
-# which is about half of the activations (after Korthikanti et al. 2022, arXiv 2205.05198).
-Recompute = Literal["nothing", "selective", "layers"]
 T = TypeVar("T")
 
 
 class PackedForward:
-    """Stands in for a Llama's `forward`, taking the batches of `collate` and returning the loss."""
+    """Stands in for a Llama's `forward`, taking the batches of `collate` and returning the loss.
+
+    `recompute` keeps only each layer's input (gradient checkpointing: Chen et al. 2016, arXiv
+    1604.06174).
+    """
 
     def __init__(
-        self, model: LlamaForCausalLM, compiled: bool = False, recompute: Recompute = "nothing"
+        self, model: LlamaForCausalLM, compiled: bool = False, recompute: bool = False
     ) -> None:
         require_llama(model)
         self.model, self.recompute = model, recompute
         # Half a layer at a time: every layer shares the two graphs, so they compile in seconds.
-        halves = _HALVES_RECOMPUTED if recompute == "selective" else _HALVES
-        self.training_halves = tuple(map(_compile, halves)) if compiled else halves
+        self.training_halves = tuple(map(_compile, _HALVES)) if compiled else _HALVES
 
     def __call__(
         self,
@@ -75,7 +73,7 @@ class PackedForward:
         for layer in layers:
             keep = wanted if drop_early and layer is layers[-1] else None
             run: Callable[..., Tensor] = partial(self._layer, layer, cos, sin, layout, keep)
-            hidden = _checkpoint(run, hidden) if self.recompute == "layers" else run(hidden)
+            hidden = checkpoint(run, hidden, use_reentrant=False) if self.recompute else run(hidden)
             torch.clear_autocast_cache()  # no other layer has a use for these weights' casts
         return decoder.norm(hidden if drop_early else hidden[wanted])
 
@@ -140,31 +138,17 @@ def _apply_rope(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([half.to(heads.dtype) for half in halves], -1)
 
 
-_checkpoint = partial(checkpoint, use_reentrant=False)
-_save_matmuls = partial(
-    create_selective_checkpoint_contexts, [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
-)
 _HALVES: tuple[Callable[..., Any], ...] = _before_attention, _after_attention
-_HALVES_RECOMPUTED = tuple(partial(_checkpoint, half, context_fn=_save_matmuls) for half in _HALVES)
 
 
 def _compile(function: Callable[..., T]) -> Callable[..., T]:
     """Compiles once for any number of tokens, which is each tensor's first dimension."""
     compiled = torch.compile(function)
-    torch_logger = logging.getLogger("torch._higher_order_ops.wrap")
-
-    def is_relevant(record: logging.LogRecord) -> bool:
-        # It warns of in-place operations in any selectively recomputed function. Ours have none.
-        return "in-place" not in record.getMessage()
 
     def call(*arguments: object) -> T:
         for argument in arguments:
             if isinstance(argument, Tensor):
                 torch._dynamo.maybe_mark_dynamic(argument, 0)
-        torch_logger.addFilter(is_relevant)
-        try:
-            return compiled(*arguments)
-        finally:
-            torch_logger.removeFilter(is_relevant)
+        return compiled(*arguments)
 
     return call

@@ -52,8 +52,8 @@ def test_a_shorter_horizon_keeps_the_mixtures_proportions():
     assert budgets == [880_000, 50_000, 60_000, 10_000]
 
 
-@pytest.mark.parametrize(("room", "way"), [(1024, "nothing"), (600, "selective"), (500, "layers")])
-def test_more_is_recomputed_as_a_sequence_outgrows_its_room(monkeypatch, room, way):
+@pytest.mark.parametrize(("room", "way"), [(1024, False), (600, True)])
+def test_layers_are_recomputed_once_a_sequence_outgrows_its_room(monkeypatch, room, way):
     monkeypatch.setattr(hardware, "micro_batch_tokens", lambda *given: room)
     assert planned("pretrain", "smollm2-tinystories", 10**5, 1024)[1].recompute == way
 
@@ -63,7 +63,7 @@ def test_more_is_recomputed_as_a_sequence_outgrows_its_room(monkeypatch, room, w
     [name for name in TrainingArguments.__dataclass_fields__ if name.endswith("_checkpointing")],
 )
 def test_each_name_for_checkpointing_is_heeded(name):
-    assert planned("pretrain", "horizon", 10**5, 128, f"--{name}")[1].recompute == "layers"
+    assert planned("pretrain", "horizon", 10**5, 128, f"--{name}")[1].recompute
 
 
 def test_smollm2_follows_its_cards_schedule():

@@ -78,7 +78,7 @@ def test_other_llamas_and_long_sequences_match_too(changes):
 
 
 @pytest.mark.parametrize("tied", [True, False])
-@pytest.mark.parametrize("recompute", ["nothing", "selective", "layers"])
+@pytest.mark.parametrize("recompute", [False, True])
 def test_recomputing_changes_no_gradient_from_step_to_step(recompute, tied):
     model = llama(tie_word_embeddings=tied)
     forward, rows = PackedForward(model, recompute=recompute), sequences([140, 9, 30])
@@ -105,7 +105,7 @@ def test_the_loss_keeps_its_digits_where_the_model_is_sure_or_badly_wrong(dtype)
 
 
 @pytest.mark.skipif(not hardware.can_compile("cpu"), reason="needs g++ and Python's headers")
-@pytest.mark.parametrize("recompute", ["nothing", "selective"])
+@pytest.mark.parametrize("recompute", [False, True])
 def test_the_compiled_pass_matches_for_any_number_of_tokens(recompute):
     model = llama()
     forward = PackedForward(model, compiled=True, recompute=recompute)
