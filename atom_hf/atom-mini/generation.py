@@ -166,6 +166,8 @@ def _generate(
     warpers = build_warpers(stored) if sampling.temperature else []
     is_done = build_criterion(stored, tokenizer) if stop is None else None
 
+    sequences: list[_Sequence] = []
+
     def process(index: int, logits: np.ndarray) -> None:
         sequence, row = sequences[index], sequences[index].row
         if sequence.first_token_bias is not None and not row.written:
@@ -186,7 +188,6 @@ def _generate(
     leading, context = leading_ids(tokenizer), model.config.max_position_embeddings
     # Some decoders drop the space before the first token that they see, so they see this first.
     anchor = tokenizer.encode("a", add_special_tokens=False)
-    sequences: list[_Sequence] = []
     for index, prompt in enumerate(prompts):
         bias = space_bias if heals[index] else None
         healed = "" if bias is None else " "

@@ -28,7 +28,7 @@ PLACEHOLDER = "OWNER/NAME"  # until an upload knows the repo id
 LOCAL_DATA = "local-files"  # in place of a path
 STAMP = re.compile(r"(.*)<!-- Written by atom-hf, until it is edited: (\w+) -->\s*", re.DOTALL)
 SHOWN_SETTINGS = (
-    "task", "max_steps", "batch_size", "sequence_length", "optimizer", "optim", "moments",
+    "task", "max_steps", "batch_size", "sequence_length", "optimizer", "optim", "input_noise",
     "learning_rate", "embedding_learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs",
     "warmup_steps", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm",
     "lora_rank", "lora_alpha", "word_weight", "seed",
