@@ -1,12 +1,11 @@
-"""Tunes the rate and batch size of the stock Trainer with Muon, until the winner is at no edge."""
+"""Tunes the stock Trainer's rate and batch size, until the winner is at no edge."""
 
-import json
 from typing import NamedTuple
 
 from benchmarks.contestants import SHAPES, Run, stock_pretrain
 from benchmarks.corpus import Corpus
 
-BUDGET = 1_000_000
+BUDGET = 2_000_000
 TIE = 0.01  # losses this close differ by no more than two seeds may
 
 
@@ -20,17 +19,11 @@ class Setting(NamedTuple):
 
 
 def train_stock(corpus: Corpus, name: str, setting: Setting, seed: int, **flags: object) -> Run:
-    steps = BUDGET // (setting.batch * SHAPES["horizon"][-1])
-    decay = {"decay_type": "linear", "num_decay_steps": round(0.7 * steps)}  # as ours
     settings = {
         "learning_rate": setting.rate,
         "per_device_train_batch_size": setting.batch,
-        "max_steps": steps,
+        "max_steps": BUDGET // (setting.batch * SHAPES["horizon"][-1]),
         "torch_compile": True,
-        "muon": True,
-        "warmup_steps": 0,
-        "lr_scheduler_type": "warmup_stable_decay",
-        "lr_scheduler_kwargs": json.dumps(decay),
     }
     return stock_pretrain(corpus, name, "horizon", seed=seed, **settings | flags)
 
@@ -54,7 +47,7 @@ def winner(losses: dict[Setting, float]) -> Setting:
 def sweep(corpus: Corpus) -> dict[Setting, float]:
     """Walks downhill in factors of two, and returns the loss of every setting tried."""
     losses: dict[Setting, float] = {}
-    best = Setting(0.01, 16)
+    best = Setting(1e-3, 8)
     while untried := [near for near in (best, *best.neighbours()) if near not in losses]:
         losses |= {setting: loss_with(corpus, setting) for setting in untried}
         best = winner(losses)

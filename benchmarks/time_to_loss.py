@@ -1,4 +1,4 @@
-"""How long each contestant's whole process takes to reach the loss of the tuned Muon peer."""
+"""How long each contestant's whole process takes to reach the tuned stock Trainer's loss."""
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -7,7 +7,6 @@ from benchmarks.contestants import Run, ours_from_scratch, table
 from benchmarks.corpus import Corpus
 from benchmarks.sweep import BUDGET, sweep, train_stock, winner
 
-PEER = "stock Trainer with Muon"
 OUR_BUDGET = 700_000
 SEEDS = (2, 3)  # neither side was tuned on these
 
@@ -27,7 +26,7 @@ def measure(corpus: Corpus) -> None:
     axes, rows = figure.subplots(), []
     for seed in SEEDS:
         runs = {
-            PEER: train_stock(corpus, f"stock-{seed}", best, seed),
+            "stock Trainer": train_stock(corpus, f"stock-{seed}", best, seed),
             "atom-hf": ours_from_scratch(
                 corpus, f"ours-{seed}", "horizon", max_tokens=OUR_BUDGET, seed=seed
             ),
@@ -37,7 +36,7 @@ def measure(corpus: Corpus) -> None:
         ):
             loss, share = (
                 corpus.held_out_loss(run.folder),
-                run.seconds / runs[PEER].seconds,
+                run.seconds / runs["stock Trainer"].seconds,
             )
             rows.append(
                 [seed, name, f"{tokens:,}", f"{loss:.3f}", f"{run.seconds:.0f}", f"{share:.2f}"]

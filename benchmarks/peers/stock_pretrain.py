@@ -1,7 +1,6 @@
 """The pre-training peer: stock `LlamaForCausalLM` on the stock `Trainer`, with ready-made tokens.
 
-Takes `--model` (a config file, or weights), `--tokens`, `--length`, `--muon` and
-`TrainingArguments` flags.
+Takes `--model` (a config file, or weights), `--tokens`, `--length` and `TrainingArguments` flags.
 """
 
 import json
@@ -20,25 +19,6 @@ class Inputs:
     model: str
     tokens: str
     length: int
-    muon: bool = False
-
-
-class MuonAndAdamW(torch.optim.Optimizer):
-    """`torch.optim.Muon` on the layers' matrices and AdamW on the rest, under one schedule."""
-
-    def __init__(self, model: torch.nn.Module, args: hf.TrainingArguments) -> None:
-        named, rate = dict(model.named_parameters()), args.learning_rate
-        matrices = [named.pop(name) for name in list(named) if name.endswith("proj.weight")]
-        betas = args.adam_beta1, args.adam_beta2
-        self.parts = (
-            torch.optim.Muon(matrices, lr=rate, weight_decay=args.weight_decay),
-            torch.optim.AdamW(named.values(), 0.3 * rate, betas, weight_decay=0, fused=True),
-        )
-        super().__init__([group for part in self.parts for group in part.param_groups], {})
-
-    def step(self, closure: Any = None) -> Any:
-        for part in self.parts:
-            part.step()
 
 
 class Clock(hf.TrainerCallback):
@@ -65,11 +45,6 @@ def main() -> None:
     windows = tokens[: len(tokens) // inputs.length * inputs.length].view(-1, inputs.length)
     dataset: Any = [{"input_ids": window, "labels": window} for window in windows]
     trainer = hf.Trainer(model, args, train_dataset=dataset, callbacks=[Clock()])
-    if inputs.muon:
-        for layer in model.model.layers:
-            torch.nn.init.zeros_(layer.self_attn.o_proj.weight)
-            torch.nn.init.zeros_(layer.mlp.down_proj.weight)
-        trainer.optimizer = MuonAndAdamW(model, args)
     trainer.train()
     trainer.save_model()
 

@@ -56,8 +56,9 @@ def test_a_run_is_uploaded_without_its_secrets_and_its_snippet_runs_alone(train,
     metadata = ModelCard.load(sent / "README.md").data
     assert (metadata.license, metadata.model_name) == ("mit", REPO)
     assert metadata.eval_results[0].metric_value == record_of(run)["results"]["eval_loss"]
-    script = f"import sys; sys.modules['atom_hf'] = None\n{snippet(sent)}"
-    assert len(python("-c", script, env=hub.env).stdout) > len("Once upon a time\n")
+    alone = "import sys, torch; sys.modules['atom_hf'] = None; torch.manual_seed(0)"
+    printed = python("-c", f"{alone}\n{snippet(sent)}", env=hub.env).stdout
+    assert re.match(r"Your prompt\s*\S", printed)
 
 
 def test_a_dry_run_lists_files_and_shows_the_card_with_no_request(cli, online, standard):
