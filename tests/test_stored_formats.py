@@ -69,3 +69,9 @@ def test_a_stored_recipe_that_names_bf16_moments_resumes_its_run(cli, stored):
     assert "moments: bf16" in (stored / name / "recipe.yaml").read_text()
     inputs = ["--model", "finished", "--data", "chats.jsonl", "--output_dir", name]
     assert "Resuming from step 2." in cli("sft", "--recipe", f"{name}/recipe.yaml", *inputs).err
+
+
+def test_an_interrupted_run_keeps_its_batch_whatever_the_default_is(cli, stored):
+    words = command("interrupted-chat")
+    flag = words.index("--batch_size")
+    assert "Resuming from step 2." in cli(*words[:flag], *words[flag + 2 :]).err

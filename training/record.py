@@ -138,9 +138,12 @@ def as_planned_before(config: TrainingConfig, earlier: RunFolder) -> TrainingCon
     if record["format"] == 1:  # which had fixed defaults, and no regularisation
         if config.task == "pretrain" and not any(getattr(config, name) for name in LENGTHS):
             config = config.changed(num_train_epochs=1)
+        recipe = earlier.recipe()
+        if not config.per_device_train_batch_size:
+            config = config.with_defaults(batch_size=recipe.get("batch_size"))
         return config.with_defaults(
             shape=None if config.model else "mini",
-            weight_decay=earlier.recipe().get("weight_decay"),
+            weight_decay=recipe.get("weight_decay"),
             input_noise=0,
             load_best_model_at_end=False,
         )
