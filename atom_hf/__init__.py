@@ -1,87 +1,70 @@
 """Train and run tiny language models. Importing this registers "atom" with the Auto classes."""
 
-import gc
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-# Torch and transformers make half a million objects as they load, and the collector would go
-# through them again and again.
-_was_collecting = gc.isenabled()
-gc.disable()
-try:
-    from transformers import (
-        AutoConfig,
-        AutoModel,
-        AutoModelForCausalLM,
-        AutoModelForSequenceClassification,
-    )
-
-    from atom_hf.formats.foreign import load_any_layout
-    from atom_hf.loading import load
-    from atom_hf.modeling.configuration_atom import AtomConfig
-    from atom_hf.modeling.errors import AtomError
-    from atom_hf.modeling.generation import generate_text, stream_text
-    from atom_hf.modeling.modeling_atom import (
-        AtomForCausalLM,
-        AtomForSequenceClassification,
-        AtomModel,
-    )
-    from atom_hf.modeling.prompts import story_prompt
-    from atom_hf.stories.writing import Story, write_story
-finally:
-    if _was_collecting:
-        gc.enable()
+from atom_hf.registration import register_with_transformers
 
 if TYPE_CHECKING:
-    from atom_hf.evaluation.adherence import evaluate_stories
-    from atom_hf.evaluation.perplexity import evaluate_perplexity
-    from atom_hf.exporting import convert, export
-    from atom_hf.hub.upload import upload
-    from atom_hf.training.api import pretrain, sft
+    from atom_hf.evaluation.adherence import evaluate_stories as evaluate_stories
+    from atom_hf.evaluation.perplexity import evaluate_perplexity as evaluate_perplexity
+    from atom_hf.evaluation.task import evaluate_task as evaluate_task
+    from atom_hf.exporting import convert as convert
+    from atom_hf.exporting import export as export
+    from atom_hf.hub.upload import upload as upload
+    from atom_hf.loading import load as load
+    from atom_hf.modeling.configuration_atom import AtomConfig as AtomConfig
+    from atom_hf.modeling.errors import AtomError as AtomError
+    from atom_hf.modeling.generation import generate_text as generate_text
+    from atom_hf.modeling.generation import stream_text as stream_text
+    from atom_hf.modeling.modeling_atom import AtomForCausalLM as AtomForCausalLM
+    from atom_hf.modeling.modeling_atom import (
+        AtomForSequenceClassification as AtomForSequenceClassification,
+    )
+    from atom_hf.modeling.modeling_atom import AtomModel as AtomModel
+    from atom_hf.modeling.prompts import story_prompt as story_prompt
+    from atom_hf.stories.writing import Story as Story
+    from atom_hf.stories.writing import write_story as write_story
+    from atom_hf.tasks.chat import chat as chat
+    from atom_hf.tasks.classification import classify as classify
+    from atom_hf.training.api import pretrain as pretrain
+    from atom_hf.training.api import sft as sft
 
-# Imported on first use, since a program that only generates needs none of their libraries.
-_JOBS = {
+# Each is imported on first use, since torch and transformers take seconds to load.
+_MODULES = {
+    "AtomConfig": "modeling.configuration_atom",
+    "AtomError": "modeling.errors",
+    "AtomForCausalLM": "modeling.modeling_atom",
+    "AtomForSequenceClassification": "modeling.modeling_atom",
+    "AtomModel": "modeling.modeling_atom",
+    "Story": "stories.writing",
+    "chat": "tasks.chat",
+    "classify": "tasks.classification",
     "convert": "exporting",
     "evaluate_perplexity": "evaluation.perplexity",
     "evaluate_stories": "evaluation.adherence",
+    "evaluate_task": "evaluation.task",
     "export": "exporting",
+    "generate_text": "modeling.generation",
+    "load": "loading",
     "pretrain": "training.api",
     "sft": "training.api",
+    "story_prompt": "modeling.prompts",
+    "stream_text": "modeling.generation",
     "upload": "hub.upload",
+    "write_story": "stories.writing",
 }
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> object:
-    if name not in _JOBS:
+    if name not in _MODULES:
         raise AttributeError(f"module 'atom_hf' has no attribute {name!r}")
-    return getattr(import_module(f"atom_hf.{_JOBS[name]}"), name)
+    return getattr(import_module(f"atom_hf.{_MODULES[name]}"), name)
 
 
-__all__ = [
-    "AtomConfig",
-    "AtomError",
-    "AtomForCausalLM",
-    "AtomForSequenceClassification",
-    "AtomModel",
-    "Story",
-    "convert",
-    "evaluate_perplexity",
-    "evaluate_stories",
-    "export",
-    "generate_text",
-    "load",
-    "pretrain",
-    "sft",
-    "story_prompt",
-    "stream_text",
-    "upload",
-    "write_story",
-]
+def __dir__() -> list[str]:
+    return __all__
 
-AutoConfig.register(AtomConfig.model_type, AtomConfig, exist_ok=True)
-AutoModel.register(AtomConfig, AtomModel, exist_ok=True)
-AutoModelForCausalLM.register(AtomConfig, AtomForCausalLM, exist_ok=True)
-AutoModelForSequenceClassification.register(
-    AtomConfig, AtomForSequenceClassification, exist_ok=True
-)
-AtomForCausalLM.loader = load_any_layout
+
+register_with_transformers()

@@ -1,11 +1,14 @@
 """The way a model was trained to be prompted, which its tokenizer's files record."""
 
-from typing import Literal, get_args
+from __future__ import annotations
 
-from transformers import PreTrainedTokenizerFast
+from typing import TYPE_CHECKING, Literal, get_args
 
 from atom_hf.modeling.prompts import REPLY, RESPONSE, STORY, leading_ids
 from atom_hf.modeling.prompts import chat_template as headed_template
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
 
 # "raw" continues text. "prompt" answers a bare prompt, with at most a separator after it.
 PromptFormat = Literal["raw", "prompt", "chat", "story"]

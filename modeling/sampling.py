@@ -1,14 +1,17 @@
 """Generation settings: their defaults and their limits."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
-from typing import TypedDict, TypeVar
-
-from transformers import GenerationConfig
+from typing import TYPE_CHECKING, TypedDict, TypeVar
 
 from .errors import AtomError
+
+if TYPE_CHECKING:
+    from transformers import GenerationConfig
 
 T = TypeVar("T")
 
@@ -53,9 +56,7 @@ class Sampling:
             raise AtomError(f"{name} must be {rule}, not {getattr(self, name)!r}.")
 
     @classmethod
-    def resolve(
-        cls, generation_config: GenerationConfig, given: Mapping[str, object]
-    ) -> "Sampling":
+    def resolve(cls, generation_config: GenerationConfig, given: Mapping[str, object]) -> Sampling:
         """The caller's settings, then the checkpoint's, then the defaults above."""
         names = [field.name for field in fields(cls)]
         if unknown := sorted(given.keys() - names):

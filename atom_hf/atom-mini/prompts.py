@@ -1,12 +1,17 @@
 """The prompt template, and how a prompt becomes token ids. Training and inference share both."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from jinja2 import TemplateError
-from transformers import LlamaConfig, PreTrainedTokenizerFast
 
 from .errors import AtomError
+
+if TYPE_CHECKING:
+    from transformers import LlamaConfig, PreTrainedTokenizerFast
 
 INSTRUCTION = "### Instruction:\n"
 STORY = "\n### Story:\n"

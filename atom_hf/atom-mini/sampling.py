@@ -1,14 +1,17 @@
 """Generation settings: their defaults and their limits."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
-from typing import TypedDict, TypeVar
-
-from transformers import GenerationConfig
+from typing import TYPE_CHECKING, TypedDict, TypeVar
 
 from .errors import AtomError
+
+if TYPE_CHECKING:
+    from transformers import GenerationConfig
 
 T = TypeVar("T")
 

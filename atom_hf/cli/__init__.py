@@ -1,61 +1,53 @@
-"""The `atom-hf` command."""
+"""The `atom-hf` command. It imports only the module of the command that was named."""
 
 import argparse
+import atexit
 import gc
 import sys
 import time
 from collections.abc import Sequence
-from functools import cache
+from importlib import import_module
 
-import psutil
-
-from atom_hf.cli import (
-    annotate,
-    convert,
-    evaluate,
-    export,
-    generate,
-    playground,
-    story,
-    tokenizer,
-    train,
-    upload,
-)
 from atom_hf.cli.console import log_to_console, plain_errors
-from atom_hf.cli.options import note_repeats
-from atom_hf.validation import unknown_flag
+
+# Each command's module, and its line in `--help`.
+COMMANDS = {
+    "story": ("story", "write a story that uses your words"),
+    "generate": ("generate", "continue a text"),
+    "chat": ("chat", "talk to a model"),
+    "playground": ("playground", "try a model in the browser"),
+    "pretrain": ("train", "train on plain text, from scratch or from weights"),
+    "sft": ("train", "fine-tune on prompts and responses"),
+    "tokenizer": ("tokenizer", "train a BPE tokenizer"),
+    "annotate": ("annotate", "turn plain stories into SFT data"),
+    "eval": ("evaluate", "measure a model"),
+    "convert": ("convert", "write any layout as a standard folder"),
+    "export": ("export", "write a stock Llama folder, or GGUF"),
+    "upload": ("upload", "send a model to the Hugging Face hub"),
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    _freeze_imports()
-    log_to_console()
     began = time.monotonic()
-    if arguments is None:  # so this process is the command, and its imports count too
-        arguments, began = sys.argv[1:], began - (time.time() - psutil.Process().create_time())
-    with plain_errors():
-        for task in train.SUMMARIES:
-            if arguments and arguments[0] == task:
-                return train.run(task, arguments[1:], began)
-        options, unknown = _parser().parse_known_args(arguments)
-        if unknown:
-            raise unknown_flag(unknown[0], options.parser._option_string_actions)
-        note_repeats(options.parser, arguments)
-        options.run(options)
-
-
-@cache
-def _freeze_imports() -> None:
-    gc.freeze()  # they stay to the end, so no collection need go through them
-
-
-def _parser() -> argparse.ArgumentParser:
-    summary = "Train, run and publish tiny language models."
-    parser = argparse.ArgumentParser("atom-hf", description=summary)
+    log_to_console()
+    if arguments is None:  # so this process is the command
+        arguments = sys.argv[1:]
+        atexit.register(gc.freeze)  # the last collections would go through every import
+    parser = argparse.ArgumentParser(
+        "atom-hf", description="Train, run and publish tiny language models."
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (story, generate, playground):
+    if not arguments or arguments[0] not in COMMANDS:
+        for name, (_, summary) in COMMANDS.items():
+            commands.add_parser(name, help=summary)
+        parser.parse_args(arguments[:1])  # exits, with the help or the list of commands
+    from atom_hf.cli.options import parse
+
+    module, summary = COMMANDS[arguments[0]]
+    with plain_errors():
+        command = import_module(f"atom_hf.cli.{module}")
+        if module == "train":  # its flags include the Trainer's, which need a parser of their own
+            return command.run(arguments[0], summary, arguments[1:], began)
         command.add_to(commands)
-    for name, summary in train.SUMMARIES.items():
-        commands.add_parser(name, help=summary)
-    for command in (tokenizer, annotate, evaluate, convert, export, upload):
-        command.add_to(commands)
-    return parser
+        options = parse(parser, arguments)
+        options.run(options)

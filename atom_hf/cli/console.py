@@ -6,9 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-
-from tqdm import tqdm
-from transformers.utils.logging import disable_progress_bar
+from importlib import import_module
 
 from atom_hf.modeling.errors import AtomError
 
@@ -17,6 +15,8 @@ class _Console(logging.Handler):
     """Writes above any progress bar, once however many processes there are."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
         if os.environ.get("RANK", "0") == "0":
             tqdm.write(record.getMessage(), file=sys.stderr)
 
@@ -37,10 +37,17 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
 
 
+def _hide_library_progress_bars() -> None:
+    if "transformers" in sys.modules:
+        import_module("transformers.utils.logging").disable_progress_bar()
+    else:
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """Runs a command, ending a user's mistake with a short message instead of a traceback."""
-    disable_progress_bar()
+    _hide_library_progress_bars()
     try:
         yield
     except BrokenPipeError:

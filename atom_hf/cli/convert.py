@@ -4,10 +4,9 @@ import logging
 from argparse import Namespace
 from pathlib import Path
 
+import atom_hf
 from atom_hf.cli.options import Commands, add_command
-from atom_hf.exporting import PRECISIONS, convert
-from atom_hf.formats.foreign import ASSUMED, LAYOUT_OPTIONS
-from atom_hf.formats.roles import CHOICES
+from atom_hf.formats.options import ASSUMED, CHOICES, LAYOUT_OPTIONS, PRECISIONS
 
 logger = logging.getLogger(__name__)
 
@@ -28,5 +27,5 @@ def add_to(commands: Commands) -> None:
 def _convert(options: Namespace) -> None:
     names = ("dtype", "trust_remote_code", *LAYOUT_OPTIONS)
     keywords = {name: getattr(options, name) for name in names}
-    result = convert(options.source, options.output, **keywords)
+    result = atom_hf.convert(options.source, options.output, **keywords)
     logger.info(f"Saved the model to {result.path}.")

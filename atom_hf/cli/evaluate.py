@@ -4,6 +4,7 @@ import json
 from argparse import Namespace
 from dataclasses import asdict
 
+import atom_hf
 from atom_hf.cli.console import table
 from atom_hf.cli.options import (
     Commands,
@@ -15,10 +16,7 @@ from atom_hf.cli.options import (
     reading,
     sampling,
 )
-from atom_hf.data.sources import EXAMPLES
-from atom_hf.evaluation.adherence import evaluate_stories
 from atom_hf.evaluation.intervals import Interval
-from atom_hf.evaluation.perplexity import evaluate_perplexity
 from atom_hf.modeling.errors import AtomError
 from atom_hf.validation import count
 
@@ -48,7 +46,7 @@ def _perplexity(options: Namespace) -> None:
     settings = {name: getattr(options, name) for name in ("window", "max_windows", "batch_size")}
     settings["baseline"] = open_model(options.baseline) if options.baseline else None
     results = {
-        name: evaluate_perplexity(model, tokenizer, name, **settings, **reading(options))
+        name: atom_hf.evaluate_perplexity(model, tokenizer, name, **settings, **reading(options))
         for name in options.data
     }
     if options.json:
@@ -72,12 +70,14 @@ def _perplexity(options: Namespace) -> None:
 
 
 def _stories(options: Namespace) -> None:
+    from atom_hf.data.sources import EXAMPLES
+
     data, *others = options.data or [EXAMPLES]
     if others:
         raise AtomError("`eval stories` takes one --data: a file, a folder or a glob.")
     settings = sampling(options) | reading(options) | {"seed": options.seed or 0}
     model, tokenizer = open_model(options.model)
-    result = evaluate_stories(model, tokenizer, data, stories=options.stories, **settings)
+    result = atom_hf.evaluate_stories(model, tokenizer, data, stories=options.stories, **settings)
     if options.json:
         print(json.dumps(asdict(result)))
         return

@@ -4,8 +4,9 @@ import logging
 from argparse import Namespace
 from pathlib import Path
 
+import atom_hf
 from atom_hf.cli.options import Commands, add_command
-from atom_hf.exporting import FORMATS, TOLERANCES, export
+from atom_hf.formats.options import FORMATS, TOLERANCES
 
 logger = logging.getLogger(__name__)
 
@@ -19,5 +20,7 @@ def add_to(commands: Commands) -> None:
 
 
 def _export(options: Namespace) -> None:
-    result = export(options.model, options.output, format=options.format, quantize=options.quantize)
+    result = atom_hf.export(
+        options.model, options.output, format=options.format, quantize=options.quantize
+    )
     logger.info(f"Exported the model to {result.path}.")

@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
+import atom_hf
 from atom_hf.cli.options import Commands, add_command, add_model, add_sampling, open_model, sampling
-from atom_hf.modeling.generation import stream_text
 
 
 def add_to(commands: Commands) -> None:
@@ -16,7 +16,9 @@ def add_to(commands: Commands) -> None:
 
 def _generate(options: Namespace) -> None:
     model, tokenizer = open_model(options.model)
-    pieces = stream_text(model, tokenizer, options.prompt, stop=options.stop, **sampling(options))
+    pieces = atom_hf.stream_text(
+        model, tokenizer, options.prompt, stop=options.stop, **sampling(options)
+    )
     print(options.prompt + next(pieces, ""), end="")  # so that a notice comes before the text
     for piece in pieces:
         print(piece, end="", flush=True)

@@ -1,23 +1,22 @@
-"""Flags that several commands share."""
+"""Flags that several commands share. A slow import waits until the function that needs it."""
+
+from __future__ import annotations
 
 import dataclasses
 import logging
 from argparse import ArgumentParser, Namespace, _AppendAction, _SubParsersAction
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, get_args, get_origin
+from typing import TYPE_CHECKING, Any, TypeAlias, get_args, get_origin
 
-import torch
-from pydantic import BaseModel
-from transformers import PreTrainedModel, PreTrainedTokenizerFast
-
-from atom_hf.data.config import ReadingConfig
-from atom_hf.data.sources import Source
-from atom_hf.formats.adapters import merge_adapter
-from atom_hf.formats.configs import BUNDLED
-from atom_hf.loading import load
+from atom_hf.formats.sources import BUNDLED
 from atom_hf.modeling.sampling import Sampling
-from atom_hf.validation import validated
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+    from transformers import PreTrainedModel, PreTrainedTokenizerFast
+
+    from atom_hf.data.sources import Source
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +31,16 @@ def add_command(
     return parser
 
 
+def parse(parser: ArgumentParser, arguments: Sequence[str]) -> Namespace:
+    options, unknown = parser.parse_known_args(arguments)
+    if unknown:
+        from atom_hf.validation import unknown_flag
+
+        raise unknown_flag(unknown[0], options.parser._option_string_actions)
+    note_repeats(options.parser, arguments)
+    return options
+
+
 def add_model(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--model", default=BUNDLED, help=f"a folder or repo id (default: {BUNDLED})"
@@ -40,6 +49,11 @@ def add_model(parser: ArgumentParser) -> None:
 
 def open_model(source: str) -> tuple[PreTrainedModel, PreTrainedTokenizerFast]:
     """On the best device, with any adapter merged so that the CPU engine can run it."""
+    import torch
+
+    from atom_hf.formats.adapters import merge_adapter
+    from atom_hf.loading import load
+
     model, tokenizer = load(source)
     device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     return merge_adapter(model).to(device), tokenizer
@@ -60,16 +74,24 @@ def sampling(options: Namespace) -> dict[str, Any]:
 
 
 def add_data(parser: ArgumentParser, required: bool = False) -> None:
+    from atom_hf.data.config import ReadingConfig
+
     summary = "files, folders, globs or hub data sets"
     parser.add_argument("--data", nargs="+", action="extend", required=required, help=summary)
     add_fields(parser, ReadingConfig)
 
 
 def reading(options: Namespace) -> dict[str, Any]:
+    from atom_hf.data.config import ReadingConfig
+
     return {name: getattr(options, name) for name in ReadingConfig.model_fields}
 
 
 def sources(options: Namespace) -> list[Source]:
+    from atom_hf.data.config import ReadingConfig
+    from atom_hf.data.sources import Source
+    from atom_hf.validation import validated
+
     defaults = validated(ReadingConfig, reading(options)).source_defaults()
     return [Source.parse(path, streaming=True, **defaults).locate() for path in options.data]
 

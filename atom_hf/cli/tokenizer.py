@@ -5,7 +5,6 @@ from argparse import Namespace
 from pathlib import Path
 
 from atom_hf.cli.options import Commands, add_command, add_data, sources
-from atom_hf.data.bpe import train_tokenizer
 from atom_hf.files import new_folder
 from atom_hf.validation import count
 
@@ -22,6 +21,8 @@ def add_to(commands: Commands) -> None:
 
 
 def _tokenizer(options: Namespace) -> None:
+    from atom_hf.data.bpe import train_tokenizer
+
     with new_folder(options.output_dir) as staging:
         tokenizer = train_tokenizer(
             sources(options), options.vocab_size, options.special_tokens, options.documents

@@ -1,10 +1,12 @@
 """`atom-hf pretrain` and `atom-hf sft`."""
 
+import ast
 import logging
 import shlex
 import sys
 from argparse import SUPPRESS, ArgumentParser, HelpFormatter
 from collections.abc import Sequence
+from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
 from textwrap import wrap
@@ -20,10 +22,6 @@ from atom_hf.validation import unknown_flag
 
 logger = logging.getLogger(__name__)
 
-SUMMARIES: dict[Task, str] = {
-    "pretrain": "train on plain text, from scratch or from weights",
-    "sft": "fine-tune on prompts and responses",
-}
 EXAMPLES = {
     "pretrain": "--data my-text/ --time 10m --output_dir runs/base",
     "sft": "--model runs/base --data faq.csv --prompt_column Q --response_column A",
@@ -49,10 +47,10 @@ class _Parser(ArgumentParser):
         raise AtomError(f"{message}.")
 
 
-def run(task: Task, arguments: Sequence[str], began: float) -> None:
+def run(task: Task, summary: str, arguments: Sequence[str], began: float) -> None:
     """`began` is when the command did, on the monotonic clock."""
     if {"-h", "--help"} & set(arguments):
-        return print(_help(task))
+        return print(_help(task, summary))
     recipe, settings = parse_flags(task, arguments)
     config = make_config(task, recipe, settings)
 
@@ -99,6 +97,10 @@ def parse_flags(task: Task, arguments: Sequence[str]) -> tuple[str | None, dict[
 
 
 def _trainer_flags(task: Task, arguments: list[str], ours: list[str]) -> dict[str, object]:
+    if theirs := _declared_trainer_flags():
+        for word in arguments:
+            if word.startswith("--") and word.partition("=")[0] not in theirs:
+                raise unknown_flag(word, [*ours, *theirs])
     from transformers import HfArgumentParser, TrainingArguments  # slow to import
 
     class Parser(HfArgumentParser):
@@ -118,8 +120,26 @@ def _trainer_flags(task: Task, arguments: list[str], ours: list[str]) -> dict[st
     return dict(vars(given))
 
 
-def _help(task: Task) -> str:
-    lines = [f"atom-hf {task}: {SUMMARIES[task]}", "", f"  atom-hf {task} {EXAMPLES[task]}", ""]
+def _declared_trainer_flags() -> list[str]:
+    """Read from the source of `TrainingArguments`, so that a typo need not wait for torch."""
+    package = find_spec("transformers")
+    file = Path(str(package and package.origin)).with_name("training_args.py")
+    classes = ast.parse(file.read_bytes()).body if file.is_file() else []
+    names = [
+        ast.unparse(line.target)
+        for node in classes
+        if isinstance(node, ast.ClassDef) and node.name == "TrainingArguments"
+        for line in node.body
+        if isinstance(line, ast.AnnAssign)
+    ]
+    if not names:
+        return []
+    flags = [f"--{prefix}{name}" for name in names for prefix in ("", "no_")]
+    return [*flags, *(flag.replace("_", "-") for flag in flags), "--help_trainer"]
+
+
+def _help(task: Task, summary: str) -> str:
+    lines = [f"atom-hf {task}: {summary}", "", f"  atom-hf {task} {EXAMPLES[task]}", ""]
     for group in GROUPS:
         fields = [item for item in group.model_fields.items() if item[0] not in FOR_THE_OTHER[task]]
         lines += [f"{group.__doc__}:"] if fields else []

@@ -4,8 +4,8 @@ from argparse import Namespace
 
 from tqdm import tqdm
 
+import atom_hf
 from atom_hf.cli.options import Commands, add_command
-from atom_hf.hub.upload import upload
 
 
 def add_to(commands: Commands) -> None:
@@ -20,7 +20,7 @@ def add_to(commands: Commands) -> None:
 
 
 def _upload(options: Namespace) -> None:
-    result = upload(
+    result = atom_hf.upload(
         options.model,
         options.repo_id,
         public=options.public,

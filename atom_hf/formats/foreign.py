@@ -13,7 +13,8 @@ from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedTokenizerFa
 
 from atom_hf.formats.aliases import CONFIG_KEYS, NEUTRAL
 from atom_hf.formats.configs import ModelFolder, is_published, story_generation_config
-from atom_hf.formats.roles import CHOICES, QKV, Checkpoint, WeightLayout
+from atom_hf.formats.options import ASSUMED, CHOICES
+from atom_hf.formats.roles import QKV, Checkpoint, WeightLayout
 from atom_hf.formats.scoring import detect_layout
 from atom_hf.formats.sources import HUB_OPTIONS, locate, set_name
 from atom_hf.formats.tokenizer_files import read_tokenizer
@@ -24,9 +25,7 @@ from atom_hf.modeling.strict_loading import load_strictly
 
 logger = logging.getLogger(__name__)
 
-ASSUMED = {"rms_norm_eps": 1e-6, "rope_theta": 10000.0}  # as in Atom
 MAY_BE_ZERO = ("tie_word_embeddings", "eos_token_id")
-LAYOUT_OPTIONS = (*CHOICES, *ASSUMED)
 
 
 def load_any_layout(

@@ -26,13 +26,6 @@ class WeightLayout:
     qkv: str = "stacked"
 
 
-CHOICES = {
-    "rope": ("half", "interleaved"),  # which dimensions of a head RoPE turns together
-    "gate": ("first", "second"),  # of the two numbered or stacked matrices, the one that SiLU takes
-    "qkv": ("stacked", "by-head"),  # whether a fused matrix is all q, all k, all v, or head by head
-}
-
-
 class Checkpoint:
     def __init__(self, source: str, tensors: dict[str, Tensor]) -> None:
         self.source, self.tensors = source, tensors

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
-from atom_hf.formats.roles import CHOICES, WeightLayout
+from atom_hf.formats.options import CHOICES
+from atom_hf.formats.roles import WeightLayout
 from atom_hf.modeling.errors import AtomError
 
 logger = logging.getLogger(__name__)

@@ -1,28 +1,18 @@
 """Turns a model's name into one local folder. Nothing else in loading speaks to the hub."""
 
-from pathlib import Path
-from typing import Any
+from __future__ import annotations
 
-from huggingface_hub import HfApi, constants, get_cached_repo_tree, snapshot_download
-from huggingface_hub.errors import (
-    CachedRepoTreeNotFoundError,
-    HfHubHTTPError,
-    HFValidationError,
-    RepositoryNotFoundError,
-    RevisionNotFoundError,
-)
-from huggingface_hub.utils import validate_repo_id
-from tqdm import tqdm
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from atom_hf.files import current_folder
-from atom_hf.modeling.errors import AtomError
-from atom_hf.modeling.strict_loading import read_json
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
 
 BUNDLED = "atom-mini"
 BUNDLED_FOLDER = Path(__file__).parents[1] / BUNDLED
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
-INDEX = "model.safetensors.index.json"
 TOKENIZER_FILES = (
     "config.json",
     "tokenizer.json",
@@ -36,7 +26,7 @@ NEEDED_FILES = (
     *TOKENIZER_FILES,
     "generation_config.json",
     "model.safetensors",
-    INDEX,
+    "model.safetensors.index.json",
     "adapter_config.json",
     "adapter_model.safetensors",
     "base_model.json",
@@ -58,19 +48,10 @@ def locate(
     path, subfolder = Path(source).expanduser(), options.get("subfolder") or ""
     if is_local(source):
         return str(current_folder(path / subfolder) if path.exists() else BUNDLED_FOLDER)
-    try:
-        validate_repo_id(str(source))
-    except HFValidationError:
-        raise AtomError(f"{role}{source} does not exist, and is not a hub repo id.") from None
-    if "/" in str(source) and path.parent.is_dir():  # "runs/bsae" is a mistyped folder
-        raise AtomError(f"{role}{source} does not exist in the folder {path.parent}.")
+    from atom_hf.formats.download import download  # the hub's client is slow to import
+
     hub = {key: options[key] for key in HUB_OPTIONS if key != "subfolder" and key in options}
-    try:
-        return str(_download(str(source), subfolder, files, hub))
-    except AtomError:
-        raise
-    except Exception as error:  # the transport's errors have no base that the client exports
-        raise AtomError(f"{role}{source} {_explain(error)}") from error
+    return str(download(str(source), role, subfolder, files, hub))
 
 
 def set_name(
@@ -80,70 +61,3 @@ def set_name(
     if not is_local(source):
         for part in parts:
             part.name_or_path = str(source)
-
-
-def _download(repo: str, subfolder: str, files: tuple[str, ...], hub: dict[str, Any]) -> Path:
-    def fetch(names: list[str], **changes: str) -> Path:
-        patterns = [Path(subfolder, name).as_posix() for name in names]
-        settings: dict[str, Any] = hub | changes
-        return Path(snapshot_download(repo, allow_patterns=patterns, tqdm_class=_Quiet, **settings))
-
-    snapshot = fetch(list(files))
-    _require_whole(repo, snapshot.name, hub)
-    folder = snapshot / subfolder
-    if INDEX not in files:
-        return folder
-    if (folder / INDEX).exists() and not (folder / "model.safetensors").exists():
-        shards = set(read_json(folder / INDEX)["weight_map"].values())
-        fetch(sorted(shards), revision=snapshot.name)
-    config = (folder / "config.json").read_bytes() if (folder / "config.json").exists() else b""
-    if b'"auto_map"' in config and b'"modeling_atom.' not in config:
-        fetch(["*.py"], revision=snapshot.name)  # which only `convert --trust_remote_code` runs
-    return folder
-
-
-def _require_whole(repo: str, commit: str, hub: dict[str, Any]) -> None:
-    """When the hub fails, the client falls back on the cache, and checks it against its listing.
-
-    A copy that came file by file has no listing. It is used only if the hub is out of reach.
-    """
-    try:
-        get_cached_repo_tree(repo, revision=commit, cache_dir=hub.get("cache_dir"))
-    except CachedRepoTreeNotFoundError:
-        if hub.get("local_files_only") or constants.HF_HUB_OFFLINE:
-            return
-        try:
-            HfApi().model_info(repo, token=hub.get("token"))
-        except HfHubHTTPError:
-            raise
-        except Exception:  # no connection
-            return
-        raise AtomError(f"The hub did not list the files of {repo}. Try again.") from None
-
-
-def _explain(error: BaseException) -> str:
-    while error.__cause__ and not isinstance(error, HfHubHTTPError):
-        error = error.__cause__
-    if isinstance(error, RepositoryNotFoundError):
-        return (
-            "is not a local path, and the hub gave no such model. Check the name and, for a "
-            "private or gated model, run `hf auth login`."
-        )
-    if isinstance(error, RevisionNotFoundError):
-        return "has no such revision on the hub."
-    if isinstance(error, HfHubHTTPError):
-        answer = error.response
-        mend = "Try again later." if answer.status_code in (429, *range(500, 600)) else error
-        return (
-            f"could not be downloaded: the hub answered {answer.status_code} "
-            f"{answer.reason_phrase} for {answer.url}. {mend}"
-        )
-    return (
-        "is not a local path and has not been downloaded in full, and the hub is out of reach "
-        f"({error}). Check the name and the connection."
-    )
-
-
-class _Quiet(tqdm):
-    def __init__(self, *arguments: object, **options: object) -> None:
-        super().__init__(*arguments, **options | {"disable": True})
