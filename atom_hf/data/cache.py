@@ -8,7 +8,7 @@ from pathlib import Path
 from filelock import FileLock
 from huggingface_hub.constants import HF_HOME
 
-from atom_hf import prompt_formats
+from atom_hf import json_text, prompt_formats, text_encoding
 from atom_hf.files import digest, digest_files, new_folder
 from atom_hf.modeling import prompts
 
@@ -22,7 +22,8 @@ def cache_root() -> Path:
 def cached(name: str, key: object, build: Callable[[Path], None]) -> Path:
     """A cache folder, built by one process if it is absent. A change of this code rebuilds it."""
     here = Path(__file__).resolve().parent
-    code = [*sorted(here.glob("*.py")), Path(prompts.__file__), Path(prompt_formats.__file__)]
+    shared = (json_text, prompt_formats, prompts, text_encoding)
+    code = [*sorted(here.glob("*.py")), *(Path(str(module.__file__)) for module in shared)]
     folder = cache_root() / f"{name}-{digest(key, digest_files(code))[:24]}"
     with FileLock(f"{folder}.lock"):
         if not folder.exists():

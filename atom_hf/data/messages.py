@@ -6,6 +6,7 @@ from typing import Any
 
 from atom_hf.data.documents import clean
 from atom_hf.data.rows import column_name
+from atom_hf.json_text import write_json
 from atom_hf.modeling.errors import AtomError
 
 Message = dict[str, Any]  # a role, a content that is text, and whatever else a template may read
@@ -23,7 +24,7 @@ TEXT_PARTS = ("text", "input_text", "output_text")
 def as_text(value: object) -> str:
     """An object or a list is JSON. Spaces at either end are kept: in a prompt they matter."""
     if isinstance(value, dict | list):
-        value = json.dumps(value, ensure_ascii=False, default=str)
+        value = write_json(value)
     return "" if value is None else clean(str(value))
 
 
