@@ -1,0 +1,1 @@
+"""Using a model as it was trained: chat, classification, and a file of rows."""
