@@ -15,6 +15,8 @@ from atom_hf.training.plan import Plan
 
 logger = logging.getLogger(__name__)
 
+GPU_LOGGING_STEPS = 20  # reading the loss makes the host wait for the device
+
 
 def needs_stock_forward(config: TrainingConfig) -> bool:
     """FSDP and these options hook into the stock forward pass, which takes the same batches."""
@@ -37,9 +39,9 @@ def check_launch(config: TrainingConfig) -> None:
 
 
 def training_arguments(plan: Plan, output: Path, validates: bool) -> TrainingArguments:
-    config = plan.config
+    config, device = plan.config, hardware.device_type(plan.config.use_cpu)
     defaults = {
-        "logging_steps": 1,
+        "logging_steps": 1 if device == "cpu" else GPU_LOGGING_STEPS,
         "per_device_eval_batch_size": config.per_device_train_batch_size,
         "save_strategy": "steps" if config.save_steps else "no",
         "eval_strategy": "steps" if config.eval_steps else "no",
@@ -48,7 +50,7 @@ def training_arguments(plan: Plan, output: Path, validates: bool) -> TrainingArg
     }
     fixed = {
         "output_dir": str(output),
-        "use_cpu": hardware.device_type(config.use_cpu) == "cpu",
+        "use_cpu": device == "cpu",
         "logging_nan_inf_filter": False,
         "average_tokens_across_devices": True,
         "save_total_limit": None,  # `Checkpointer` removes old ones, once the new one is whole

@@ -4,7 +4,7 @@ Muon (Jordan et al. 2024) is Nesterov momentum, orthogonalised by a Newton-Schul
 """
 
 from collections import defaultdict
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -29,8 +29,6 @@ class Muon(torch.optim.AdamW):
     def __init__(self, groups: list[dict[str, Any]], dtype: torch.dtype, **adamw: Any) -> None:
         super().__init__(groups, **adamw)
         self.dtype = dtype
-        # A fused AdamW would have the loss scaler leave unscaling and skipping to the step.
-        self._step_supports_amp_scaling = False
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -50,22 +48,35 @@ class Muon(torch.optim.AdamW):
 
     def _update(self, matrices: list[Tensor], group: dict[str, Any]) -> None:
         rows, columns = matrices[0].shape
-        directions = matrices[0].new_empty(len(matrices), rows, columns, dtype=self.dtype)
-        for matrix, direction in zip(matrices, directions, strict=True):
-            state, gradient = self.state[matrix], matrix.grad
-            assert gradient is not None
-            if not state:
+        for matrix in matrices:
+            if not self.state[matrix]:
                 # AdamW expects a step count in any state that it loads.
-                state.update(step=torch.zeros(()), momentum=torch.zeros_like(matrix))
-            state["momentum"].lerp_(gradient, 1 - group["momentum"])
-            direction.copy_(gradient.lerp_(state["momentum"], group["momentum"]))
-        # This factor gives every output the same update size, whatever the matrix's shape.
-        rate = group["lr"] * max(1, rows / columns) ** 0.5
+                self.state[matrix].update(step=torch.zeros(()), momentum=torch.zeros_like(matrix))
+        momenta = [self.state[matrix]["momentum"] for matrix in matrices]
+        gradients, is_finite = self._unscaled_gradients(matrices)
+        directions = matrices[0].new_empty(len(matrices), rows, columns, dtype=self.dtype)
+        torch._foreach_lerp_(momenta, gradients, 1 - group["momentum"])
+        torch._foreach_lerp_(gradients, momenta, group["momentum"])
+        torch._foreach_copy_(directions.unbind(), gradients)
         updates = orthogonalise(directions)
-        for matrix, update in zip(matrices, updates, strict=True):
-            if group["weight_decay"]:
-                matrix.mul_(1 - group["lr"] * group["weight_decay"])
-            matrix.add_(update, alpha=-rate)
+        if is_finite is not None:
+            updates *= is_finite
+        torch._foreach_copy_(gradients, updates.unbind())  # back to the weights' dtype
+        if group["weight_decay"]:
+            torch._foreach_mul_(matrices, 1 - group["lr"] * group["weight_decay"])
+        # This factor gives every output the same update size, whatever the matrix's shape.
+        torch._foreach_add_(matrices, gradients, alpha=-group["lr"] * max(1, rows / columns) ** 0.5)
+
+    def _unscaled_gradients(self, matrices: list[Tensor]) -> tuple[list[Tensor], Tensor | None]:
+        """Under fp16, the loss scaler leaves unscaling and overflow to a fused optimizer, so that
+        the host need not wait to hear of one. Also returns whether there was none."""
+        gradients = [cast(Tensor, matrix.grad) for matrix in matrices]
+        if (found_inf := getattr(self, "found_inf", None)) is None:
+            return gradients, None
+        stacked = torch.stack(gradients).masked_fill_(found_inf > 0, 0)
+        if (scale := getattr(self, "grad_scale", None)) is not None:
+            stacked /= scale
+        return list(stacked.unbind()), found_inf == 0
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:

@@ -20,13 +20,18 @@ from transformers import (
 )
 from transformers.trainer import TRAINING_ARGS_NAME
 
+from atom_hf import hardware
 from atom_hf.modeling.errors import AtomError
+from atom_hf.packed.batch import IGNORED
 from atom_hf.packed.collator import collate
-from atom_hf.packed.forward import IGNORED, PackedForward
+from atom_hf.packed.forward import PackedForward
+from atom_hf.training.arguments import needs_stock_forward
 from atom_hf.training.data.augmentation import Epochs
 from atom_hf.training.data.batches import StepSampler
 from atom_hf.training.muon import Muon
 from atom_hf.training.plan import Plan
+
+Batch = dict[str, torch.Tensor]
 
 
 class AtomTrainer(Trainer):
@@ -40,6 +45,8 @@ class AtomTrainer(Trainer):
         self.plan, self.save_extras = plan, save_extras
         self.model.config.use_cache = True  # the Trainer turns it off, and would save it so
         self.tokens_seen = 0
+        self.is_packed = not needs_stock_forward(plan.config)
+        self.layer_parameters = self.model.num_parameters(exclude_embeddings=True)
         self.validated: dict[str, float] = {}
         self.validated_at = -1  # the step
         if self.label_smoother:  # which shifts the labels only for the library's own class names
@@ -65,14 +72,27 @@ class AtomTrainer(Trainer):
             collate_fn=partial(collate, loss_weight=self.plan.config.word_weight or 1),
             num_workers=args.dataloader_num_workers,
             prefetch_factor=args.dataloader_prefetch_factor,
-            pin_memory=args.dataloader_pin_memory and args.device.type == "cuda",
             generator=torch.Generator(),  # or each epoch would draw from dropout's stream
         )
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Batch], num_batches: int, device: torch.device
+    ) -> tuple[list[Batch], torch.Tensor]:
+        """Leaves the count of targets on the host: a copy would wait for the last step to end."""
+        if self.is_packed and self.args.world_size == 1:
+            device = torch.device("cpu")
+        return super().get_batch_samples(epoch_iterator, num_batches, device)
+
+    def _prepare_inputs(self, inputs: Batch) -> Batch:
+        return inputs if self.is_packed else super()._prepare_inputs(inputs)
+
+    def floating_point_ops(self, inputs: Batch) -> int:
+        return 6 * inputs["input_ids"].numel() * self.layer_parameters  # not counted at each step
 
     def training_step(
         self,
         model: torch.nn.Module,
-        inputs: dict[str, torch.Tensor],
+        inputs: Batch,
         *rest: torch.Tensor | int | None,
     ) -> torch.Tensor:
         self.tokens_seen += inputs["input_ids"].numel() * self.args.world_size
@@ -150,7 +170,8 @@ class AtomTrainer(Trainer):
 @contextmanager
 def packed_forward(llama: LlamaForCausalLM, plan: Plan) -> Iterator[None]:
     """Puts the training pass where accelerate, DDP and peft all find it."""
-    llama.forward = PackedForward(llama, plan.compiled, plan.recompute)
+    graphed = hardware.processes() == 1  # DDP's hooks on the weights cannot be captured
+    llama.forward = PackedForward(llama, plan.compiled, plan.recompute, graphed)
     try:
         yield
     finally:

@@ -22,8 +22,9 @@ from atom_hf.evaluation.inputs import evaluating, one_source
 from atom_hf.evaluation.intervals import Interval, ratio_interval
 from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.generation import end_tokens
+from atom_hf.packed.batch import PackedBatch
 from atom_hf.packed.collator import LONGEST_DEFAULT_WINDOW, collate
-from atom_hf.packed.forward import IGNORED, PackedForward
+from atom_hf.packed.forward import PackedForward
 from atom_hf.packed.loss import summed_loss
 
 logger = logging.getLogger(__name__)
@@ -150,13 +151,13 @@ def _score(
         while batch := list(islice(sequences, batch_size)):
             packed = collate([{"input_ids": ids, "trained": trained} for ids, trained in batch])
             fingerprint.update(packed["input_ids"].numpy().tobytes())
-            ids, positions, labels = (
-                packed[key][0].to(model.device) for key in ("input_ids", "position_ids", "labels")
-            )
-            wanted = (labels[1:] != IGNORED).nonzero().flatten()
+            rows_of = (packed[name][0] for name in ("input_ids", "position_ids", "labels"))
+            on_device = PackedBatch.of(*rows_of).to(model.device)
             counts = [int(np.count_nonzero(trained or ())) for _, trained in batch]
-            hidden = forward.hidden_states(ids, positions, wanted).split(counts)
-            for states, targets in zip(hidden, ids[wanted + 1].split(counts), strict=True):
+            hidden = forward.hidden_states(on_device).split(counts)
+            for states, targets in zip(
+                hidden, on_device.tensors.targets.split(counts), strict=True
+            ):
                 text = tokenizer.backend_tokenizer.decode(targets.tolist())
                 loss = summed_loss(states, model.lm_head.weight, targets).item()
                 rows.append((loss, len(targets), len(text.encode())))

@@ -7,52 +7,76 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from atom_hf.packed.batch import PackedBatch
+
+CAUSAL_MASK = 1  # as the memory-efficient kernel numbers its masks
 QUERY_BLOCK = 128
 # Up to this length the backward pass reuses the probabilities. Past it they would outweigh
 # every other activation, so it computes them again.
 MAX_SAVED_LENGTH = 512
 
 
-class PackedLayout:
-    """Where each sequence of a packed batch lies."""
-
-    def __init__(self, positions: Tensor) -> None:
-        starts = positions == 0
-        bounds = starts.nonzero().flatten()
-        self.lengths: list[int] = bounds.diff(append=bounds.new_tensor([len(positions)])).tolist()
-        # Each token's place in a right-padded [sequences, longest] grid.
-        self.padded_index = (starts.cumsum(0) - 1) * max(self.lengths) + positions
-
-
-def attend(
-    query: Tensor, key: Tensor, value: Tensor, layout: PackedLayout, dropout: float
-) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, batch: PackedBatch, dropout: float) -> Tensor:
     """[tokens, num_heads, head_dim] in and out. Keys and values may have fewer heads (GQA)."""
-    if query.device.type == "cpu" and not dropout:
-        return _BlockedAttention.apply(query, key, value, layout.lengths)
-    return fused_attention(query, key, value, layout, dropout)
+    if query.is_cpu and not dropout:
+        return _BlockedAttention.apply(query, key, value, batch.lengths)
+    if has_varlen_kernel(query.device, query.shape[-1]):
+        return varlen_attention(query, key, value, batch, dropout)
+    return bucketed_attention(query, key, value, batch, dropout)
 
 
-def fused_attention(
-    query: Tensor, key: Tensor, value: Tensor, layout: PackedLayout, dropout: float
+def has_varlen_kernel(device: torch.device, head_dim: int) -> bool:
+    return device.type == "cuda" and not torch.version.hip and head_dim % 8 == 0
+
+
+def varlen_attention(
+    query: Tensor, key: Tensor, value: Tensor, batch: PackedBatch, dropout: float
 ) -> Tensor:
-    """One call to torch's SDPA. Causality hides right padding, so no mask is needed."""
-    count, longest = len(layout.lengths), max(layout.lengths)
-    ragged = count * longest != len(query)
+    """One CUDA kernel over all the sequences, with no padding and no mask.
 
-    def padded(tensor: Tensor) -> Tensor:
-        if (groups := query.shape[1] // tensor.shape[1]) > 1:
-            tensor = tensor.repeat_interleave(groups, dim=1)
-        if ragged:
-            empty = tensor.new_zeros(count * longest, *tensor.shape[1:])
-            tensor = empty.index_copy(0, layout.padded_index, tensor)
-        return tensor.unflatten(0, (count, longest)).transpose(1, 2)
+    These operators are behind SDPA on nested tensors. The public `varlen_attn` has only the first,
+    which a T4 cannot run, and no dropout.
+    """
+    bounds = (batch.tensors.cu_seqlens,) * 2 + (batch.longest,) * 2  # for queries, and for keys
+    if _has_flash_attention(query):
+        flash = torch.ops.aten._flash_attention_forward
+        return flash(query, key, value, *bounds, dropout, True, False)[0]  # causal; no debug mask
+    inputs = (_with_heads_of(query, tensor)[None] for tensor in (query, key, value))
+    efficient = torch.ops.aten._efficient_attention_forward
+    return efficient(*inputs, None, *bounds, dropout, CAUSAL_MASK, True)[0].squeeze(0)
 
-    output = scaled_dot_product_attention(
-        padded(query), padded(key), padded(value), dropout_p=dropout, is_causal=True
+
+def _has_flash_attention(query: Tensor) -> bool:
+    cuda = torch.backends.cuda
+    return (
+        query.dtype != torch.float32
+        and query.shape[-1] <= 128
+        and cuda.is_flash_attention_available()
+        and cuda.flash_sdp_enabled()
+        and torch.cuda.get_device_capability(query.device)[0] >= 8
     )
-    output = output.transpose(1, 2).flatten(0, 1)
-    return output[layout.padded_index] if ragged else output
+
+
+def bucketed_attention(
+    query: Tensor, key: Tensor, value: Tensor, batch: PackedBatch, dropout: float
+) -> Tensor:
+    """Torch's SDPA, once for each run of sequences of one length."""
+    buckets = _buckets(batch.lengths, key.shape[1])
+    sizes = [bucket.count * bucket.length for bucket in buckets]
+    split = (_with_heads_of(query, tensor).split(sizes) for tensor in (query, key, value))
+    outputs = []
+    for bucket, *parts in zip(buckets, *split, strict=True):
+        queries, keys, values = (
+            part.unflatten(0, (bucket.count, bucket.length)).transpose(1, 2) for part in parts
+        )
+        output = scaled_dot_product_attention(queries, keys, values, None, dropout, is_causal=True)
+        outputs.append(output.transpose(1, 2).flatten(0, 1))
+    return torch.cat(outputs)
+
+
+def _with_heads_of(query: Tensor, tensor: Tensor) -> Tensor:
+    groups = query.shape[1] // tensor.shape[1]
+    return tensor[:, :, None].expand(-1, -1, groups, -1).flatten(1, 2)
 
 
 class _BlockedAttention(torch.autograd.Function):

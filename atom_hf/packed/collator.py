@@ -8,7 +8,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from atom_hf.data.encoding import WEIGHTED
-from atom_hf.packed.forward import IGNORED
+from atom_hf.packed.batch import IGNORED
 
 LONGEST_DEFAULT_WINDOW = 1024  # tokens, in training and in evaluation
 # Fills a micro-batch when a step has fewer sequences than micro-batches.
@@ -31,11 +31,9 @@ def collate(sequences: Sequence[Mapping[str, Any]], loss_weight: float = 1) -> d
     targets = np.concatenate([item.get("targets", item["input_ids"]) for item in sequences])
     labels = np.where((flags > 0) & (positions > 0), targets.astype(np.int64), IGNORED)
     batch = {"input_ids": ids, "position_ids": positions, "labels": labels}
-    options: dict[str, float] = {"use_cache": False}
     if loss_weight != 1:
-        batch["weighted"] = flags == WEIGHTED
-        options["loss_weight"] = loss_weight
-    return {name: torch.from_numpy(row)[None] for name, row in batch.items()} | options
+        batch["weights"] = np.where(flags == WEIGHTED, loss_weight, 1).astype(np.float32)
+    return {name: torch.from_numpy(row)[None] for name, row in batch.items()} | {"use_cache": False}
 
 
 def _loss_flags(sequence: Mapping[str, ArrayLike]) -> ArrayLike:

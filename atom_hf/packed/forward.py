@@ -9,32 +9,42 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import rms_norm
 from torch.utils.checkpoint import checkpoint
 from transformers import LlamaForCausalLM
-from transformers.models.llama.modeling_llama import LlamaDecoderLayer
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRMSNorm
 
 from atom_hf.architecture import require_llama
-from atom_hf.packed.attention import PackedLayout, attend
+from atom_hf.packed.attention import attend, has_varlen_kernel
+from atom_hf.packed.batch import PackedBatch
+from atom_hf.packed.cuda_graph import GraphedLoss
 from atom_hf.packed.loss import summed_loss
 
-IGNORED = -100
 T = TypeVar("T")
 
 
 class PackedForward:
     """Stands in for a Llama's `forward`, taking the batches of `collate` and returning the loss.
 
-    `recompute` keeps only each layer's input (gradient checkpointing: Chen et al. 2016, arXiv
-    1604.06174).
+    Batches are best left on the host. `recompute` keeps only each layer's input (gradient
+    checkpointing: Chen et al. 2016, arXiv 1604.06174). `graphed` asks for CUDA graphs.
     """
 
     def __init__(
-        self, model: LlamaForCausalLM, compiled: bool = False, recompute: bool = False
+        self,
+        model: LlamaForCausalLM,
+        compiled: bool = False,
+        recompute: bool = False,
+        graphed: bool = False,
     ) -> None:
         require_llama(model)
         self.model, self.recompute = model, recompute
         # Half a layer at a time: every layer shares the two graphs, so they compile in seconds.
         self.training_halves = tuple(map(_compile, _HALVES)) if compiled else _HALVES
+        self.graphed_loss = None
+        if graphed and not recompute and _can_capture(model):
+            trained = [weight for weight in model.parameters() if weight.requires_grad]
+            self.graphed_loss = GraphedLoss(self.summed_loss, trained)
 
     def __call__(
         self,
@@ -42,40 +52,40 @@ class PackedForward:
         position_ids: Tensor,
         labels: Tensor,
         num_items_in_batch: Tensor | int | None = None,
-        weighted: Tensor | None = None,
-        loss_weight: float = 1,
+        weights: Tensor | None = None,
         **unused: object,
     ) -> dict[str, Tensor]:
-        targets = labels[0, 1:]
-        wanted = (targets != IGNORED).nonzero().flatten()
-        head, targets = self.model.lm_head.weight, targets[wanted]
-        hidden = self.hidden_states(input_ids[0], position_ids[0], wanted)
-        count = len(wanted) if num_items_in_batch is None else num_items_in_batch
-        total = summed_loss(hidden, head, targets)
-        if weighted is not None and (chosen := weighted[0, 1:][wanted]).any():
-            extra = (loss_weight - 1) * summed_loss(hidden[chosen], head, targets[chosen])
-            total = total + (extra - extra.detach())  # straight-through: the logged loss stays
+        weights = None if weights is None else weights[0]
+        batch = PackedBatch.of(input_ids[0], position_ids[0], labels[0], weights)
+        if self.graphed_loss and torch.is_grad_enabled():
+            total = self.graphed_loss(batch)
+        else:
+            total = self.summed_loss(batch.to(self.model.device))
+        count = len(batch.tensors.targets) if num_items_in_batch is None else num_items_in_batch
         return {"loss": total / count}
 
-    def hidden_states(self, ids: Tensor, positions: Tensor, wanted: Tensor) -> Tensor:
+    def summed_loss(self, batch: PackedBatch) -> Tensor:
+        head, tensors = self.model.lm_head.weight, batch.tensors
+        return summed_loss(self.hidden_states(batch), head, tensors.targets, tensors.weights)
+
+    def hidden_states(self, batch: PackedBatch) -> Tensor:
         """What the head sees at the wanted tokens: [wanted, hidden_size]."""
-        decoder = self.model.model
+        decoder, (ids, positions, _, wanted, *_) = self.model.model, batch.tensors
         hidden = self._embed(ids)
         cos, sin = decoder.rotary_emb(hidden, positions[None])
         # [tokens, 1, head_dim / 2]: the library repeats each angle for the other half.
         half = cos.shape[-1] // 2
         cos, sin = cos[0, :, None, :half].contiguous(), sin[0, :, None, :half].contiguous()
-        layout = PackedLayout(positions)
         layers = decoder.layers[: self.model.config.num_hidden_layers]
         # Nothing reads the last layer's output at the other tokens, so most of that layer skips
         # them, where they are enough to repay the copy.
         drop_early = len(wanted) < 0.9 * len(ids)
         for layer in layers:
             keep = wanted if drop_early and layer is layers[-1] else None
-            run: Callable[..., Tensor] = partial(self._layer, layer, cos, sin, layout, keep)
+            run: Callable[..., Tensor] = partial(self._layer, layer, cos, sin, batch, keep)
             hidden = checkpoint(run, hidden, use_reentrant=False) if self.recompute else run(hidden)
             torch.clear_autocast_cache()  # no other layer has a use for these weights' casts
-        return decoder.norm(hidden if drop_early else hidden[wanted])
+        return decoder.norm(hidden if drop_early else hidden.index_select(0, wanted))
 
     def _embed(self, ids: Tensor) -> Tensor:
         # A sparse gradient: a tied table has a dense one from the head, to which these rows add.
@@ -91,7 +101,7 @@ class PackedForward:
         layer: LlamaDecoderLayer,
         cos: Tensor,
         sin: Tensor,
-        layout: PackedLayout,
+        batch: PackedBatch,
         keep: Tensor | None,
         hidden: Tensor,
     ) -> Tensor:
@@ -99,10 +109,16 @@ class PackedForward:
         before, after = self.training_halves if torch.is_grad_enabled() else _HALVES
         query, key, value = before(layer, hidden, cos, sin)
         dropout = layer.self_attn.attention_dropout if layer.training else 0.0
-        attended = attend(query, key, value, layout, dropout).flatten(1)
+        attended = attend(query, key, value, batch, dropout).flatten(1)
         if keep is not None:
-            hidden, attended = hidden[keep], attended[keep]
+            hidden, attended = hidden.index_select(0, keep), attended.index_select(0, keep)
         return after(layer, hidden, attended)
+
+
+def _can_capture(model: LlamaForCausalLM) -> bool:
+    # These kinds of RoPE ask the device for the longest position.
+    is_rope_dynamic = model.model.rotary_emb.rope_type in ("dynamic", "longrope")
+    return has_varlen_kernel(model.device, model.config.head_dim) and not is_rope_dynamic
 
 
 def _before_attention(
@@ -125,7 +141,10 @@ def _after_attention(layer: LlamaDecoderLayer, hidden: Tensor, attended: Tensor)
 def _normalise(norm: nn.Module, hidden: Tensor) -> Tensor:
     # Cast here, once, or autocast would do it again for each projection.
     device = hidden.device.type
-    normed: Tensor = norm(hidden)
+    if hidden.is_cuda and type(norm) is LlamaRMSNorm:  # one kernel there, in place of six
+        normed = rms_norm(hidden, norm.weight.shape, norm.weight, norm.variance_epsilon)
+    else:
+        normed = norm(hidden)
     return (
         normed.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else normed
     )

@@ -38,3 +38,20 @@ def test_it_follows_torchs_muon_on_matrices_and_adamw_on_the_rest():
             optimizer.step()
     assert (ours[0] - theirs[0]).norm() < 0.3 * theirs[0].norm()
     assert torch.equal(ours[1], theirs[1])
+
+
+def test_under_a_loss_scaler_it_unscales_and_skips_an_overflow():
+    def step(scaler, factor):
+        torch.manual_seed(0)
+        weights = [torch.ones(8, 8, requires_grad=True), torch.ones(8, requires_grad=True)]
+        groups = [{"params": weights[:1], "muon": True, "momentum": 0.9}, {"params": weights[1:]}]
+        optimizer = Muon(groups, torch.float32, lr=0.1, weight_decay=0, fused=True)
+        loss = sum((weight * torch.randn_like(weight)).sum() for weight in weights)
+        scaler.scale(factor * loss).backward()
+        scaler.step(optimizer)
+        return *weights, optimizer.state[weights[0]]["momentum"]
+
+    plain = step(torch.amp.GradScaler("cpu", enabled=False), 1)
+    torch.testing.assert_close(step(torch.amp.GradScaler("cpu"), 1), plain)
+    skipped = step(torch.amp.GradScaler("cpu"), torch.inf)
+    assert [tensor.unique().tolist() for tensor in skipped] == [[1], [1], [0]]

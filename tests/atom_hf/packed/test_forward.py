@@ -10,6 +10,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from atom_hf import hardware
 from atom_hf.packed import attention
+from atom_hf.packed.batch import Capacity, PackedBatch
 from atom_hf.packed.forward import PackedForward
 from atom_hf.packed.loss import summed_loss
 from atom_hf.training.data.batches import collate
@@ -115,10 +116,29 @@ def test_the_compiled_pass_matches_for_any_number_of_tokens(recompute):
 
 
 @pytest.mark.parametrize("lengths", [[20, 20], [31, 5, 17]])
-def test_the_gpu_attention_path_matches(monkeypatch, lengths):
-    monkeypatch.setattr("atom_hf.packed.forward.attend", attention.fused_attention)
+def test_attention_through_sdpa_matches(monkeypatch, lengths):
+    monkeypatch.setattr("atom_hf.packed.forward.attend", attention.bucketed_attention)
     model = llama()
     assert_matches_stock(model, PackedForward(model), sequences(lengths))
+
+
+@given(st.lists(st.lists(st.integers(2, 140), min_size=1, max_size=4), min_size=2, max_size=2))
+def test_padding_to_a_graphs_fixed_shapes_changes_no_gradient(steps):
+    model, capacity = llama(), Capacity()
+
+    def forward(input_ids, position_ids, labels, **unused):
+        nonlocal capacity
+        batch = PackedBatch.of(input_ids[0], position_ids[0], labels[0])
+        capacity = batch.capacity(capacity)
+        fixed = batch.padded(capacity)
+        ids, _, cu_seqlens, _, targets, _ = fixed.tensors
+        assert (len(ids), len(targets), len(cu_seqlens) - 1) == capacity[:3]
+        assert (cu_seqlens[-1], batch.capacity(capacity)) == (len(ids), capacity)
+        assert cu_seqlens.diff().max() <= capacity.longest
+        return {"loss": PackedForward(model).summed_loss(fixed) / len(batch.tensors.targets)}
+
+    for lengths in steps:
+        assert_matches_stock(model, forward, sequences(lengths))
 
 
 def test_a_stock_llama_takes_the_collators_batches():
@@ -144,8 +164,8 @@ def test_changing_one_example_leaves_its_neighbours_logits_unchanged(training):
         batch = collate(rows)
         with torch.set_grad_enabled(training):
             ids, positions = batch["input_ids"][0], batch["position_ids"][0]
-            hidden = PackedForward(model).hidden_states(ids, positions, torch.arange(len(ids)))
-            return model.lm_head(hidden).split([20, 20, 150])
+            hidden = PackedForward(model).hidden_states(PackedBatch.of(ids, positions, ids))
+            return model.lm_head(hidden).split([20, 20, 149])
 
     rows = sequences([20, 20, 150])
     before, after = logits(rows), logits([rows[0], sequences([20], seed=1)[0], rows[2]])
