@@ -93,9 +93,9 @@ def requests_from(source: Source, seed: int) -> Iterator[Request]:
     for index, text in enumerate(texts):
         if not index:
             logger.info(f"{source.path}: {report}")
-        if row := annotate(text, rng):
+        for row in annotate(text, rng):
             with suppress(AtomError):  # a sentence with a control character, say
-                yield Request.parse(row["words"], row["features"], None, row["sentence"])
+                yield Request.parse(row.words, row.features, None, row.sentence)
 
 
 def score_stories(requests: list[Request], texts: list[str]) -> dict[str, Share]:

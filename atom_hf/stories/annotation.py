@@ -1,12 +1,14 @@
 """Turns a plain story into an instruction example, by rule."""
 
 import random
+from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import NamedTuple
 
-from atom_hf.stories.text import SENTENCE_END, WORD, features_of
+from atom_hf.stories.text import SENTENCE_END, WORD, ends_cleanly, features_of, hero_of
 
 SENTENCE_SHARE = 0.25
+HERO_SHARE = 0.5  # of the requests, whose first word is the hero's name
 FUNCTION_WORDS = frozenset(
     """a am an as at be by do go he i if in is it me my no of on or so to up us we
     about above across after again against all almost along already also although always among
@@ -24,6 +26,15 @@ FUNCTION_WORDS = frozenset(
 )
 
 
+class Annotated(NamedTuple):
+    """A row for `sft`."""
+
+    words: list[str]
+    features: list[str]
+    sentence: str | None
+    story: str
+
+
 def content_words(story: str) -> list[str]:
     """Each once, in order. A capitalised word counts only in mid-sentence, as a name."""
     found: dict[str, str] = {}
@@ -38,14 +49,23 @@ def content_words(story: str) -> list[str]:
     return list(found.values())
 
 
-def annotate(story: str, rng: random.Random, words: int = 3) -> dict[str, Any] | None:
-    """A row for `sft`, with its words drawn evenly. None if the story has too few."""
-    candidates = content_words(story)
-    if len(candidates) < words:
-        return None
-    row: dict[str, Any] = {"words": rng.sample(candidates, words), "features": features_of(story)}
+def tidied(story: str) -> str | None:
+    """With no space at a line's end. None if it stops in mid-sentence."""
+    story = "\n".join(map(str.rstrip, story.strip().split("\n")))
+    return story if ends_cleanly(story) else None
+
+
+def annotate(story: str, rng: random.Random, counts: Sequence[int] = (3,)) -> list[Annotated]:
+    """An example for each count of words, which are drawn evenly, if the story has that many."""
+    candidates, hero, features = content_words(story), hero_of(story), features_of(story)
     ends = [match.end() for match in SENTENCE_END.finditer(story)]
     sentences = [story[start:end].strip() for start, end in pairwise(ends)]
     usable = [text for text in sentences if 3 < len(text.split()) < 25 and text.count('"') % 2 == 0]
-    wanted = usable and rng.random() < SENTENCE_SHARE
-    return row | {"sentence": rng.choice(usable) if wanted else None, "story": story}
+    examples = []
+    for count in (count for count in counts if count <= len(candidates)):
+        words = rng.sample(candidates, count)
+        if hero and rng.random() < HERO_SHARE:
+            words = [hero, *(word for word in words if word != hero)][:count]
+        sentence = rng.choice(usable) if usable and rng.random() < SENTENCE_SHARE else None
+        examples.append(Annotated(words, features, sentence, story))
+    return examples

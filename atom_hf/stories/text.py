@@ -14,6 +14,18 @@ DETECTORS = {
 }
 SENTENCE_END = re.compile(r"""(?<!\bMr)(?<!\bMrs)(?<!\bDr)[.!?]["'\u201d\u2019]?(?=\s|\Z)""")
 WORD = re.compile(r"[^\W\d_]+(?:['\u2019-][^\W\d_]+)*")
+# A capitalised word in mid-sentence, or one that opens a story as its subject.
+NAME = re.compile(r"(?:(?<=[a-z,] )|\A(?=\w+ (?:and|was|is|had|loved?s?|liked?s?)\b))[A-Z][a-z]+")
+NO_NAMES = frozenset(
+    """Mom Mommy Mum Mummy Mama Dad Daddy Papa Grandma Grandpa Mr Mrs Miss Dr Little There It He She
+    They Today Christmas The End""".split()  # noqa: SIM905
+)
+
+
+def hero_of(story: str) -> str | None:
+    """The name that comes first."""
+    names = set(NAME.findall(story)) - NO_NAMES
+    return next((word for word in re.findall(r"\w+", story) if word in names), None)
 
 
 def sentence_pattern(sentence: str) -> re.Pattern[str]:
