@@ -4,10 +4,10 @@ import dataclasses
 import json
 from argparse import Namespace
 
+import atom_hf
 from atom_hf.cli.options import Commands, add_command, add_model, add_sampling, open_model, sampling
 from atom_hf.stories.request import Request
 from atom_hf.stories.text import FEATURES
-from atom_hf.stories.writing import write_story
 
 
 def add_to(commands: Commands) -> None:
@@ -26,5 +26,5 @@ def add_to(commands: Commands) -> None:
 def _story(options: Namespace) -> None:
     request = Request.parse(options.words, options.features, options.summary, options.sentence)
     model, tokenizer = open_model(options.model)
-    story = write_story(model, tokenizer, **vars(request), **sampling(options))
+    story = atom_hf.write_story(model, tokenizer, **vars(request), **sampling(options))
     print(json.dumps(dataclasses.asdict(story)) if options.json else story.text)
