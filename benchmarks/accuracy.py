@@ -14,9 +14,10 @@ from atom_hf.data.encoding import Encoder
 from atom_hf.data.records import Documents
 from atom_hf.data.sources import Source
 from atom_hf.data.store import open_store
-from atom_hf.engine.batch import Batch
-from atom_hf.engine.llama import read_llama
-from atom_hf.engine.weights import weights_of
+from atom_hf.engine.lockstep import Lockstep
+from atom_hf.engine.request import Request as EngineRequest
+from atom_hf.engine.scheduler import Engine
+from atom_hf.engine.torch_model import engine_for
 from atom_hf.modeling.sampling import Sampling
 from atom_hf.stories.annotation import content_words
 from atom_hf.stories.request import Request
@@ -26,31 +27,16 @@ from benchmarks.corpus import Corpus, read_stories
 TRIPLES = 200
 
 
-def batch_of(
-    model: Any, prompts: list[list[int]], quantised: bool = False, **sampling: Any
-) -> Batch:
-    llama = read_llama(model)
-    assert llama
-    weights = weights_of(model, llama, quantised)
-    return Batch(weights, prompts, Sampling(**sampling), model.config.vocab_size)
+def engine_of(model: Any, quantised: bool = False) -> Engine:
+    engine = engine_for(model, "int8" if quantised else None)
+    assert engine
+    return engine
 
 
 def engine_perplexity(model: Any, windows: np.ndarray, quantised: bool) -> float:
-    """Of the engine's own logits, by making it write each window."""
-    total = 0.0
-    for some in np.array_split(windows, -(-len(windows) // 32)):
-        batch, rows = (
-            batch_of(model, some[:, :1].tolist(), quantised, temperature=0),
-            range(len(some)),
-        )
-        for targets in some.T[1:]:
-            logits = batch.forward()
-            peaks = logits.max(1)
-            scales = np.log(np.exp(logits - peaks[:, None]).sum(1)) + peaks
-            total += float((scales - logits[rows, targets]).sum())
-            logits[rows, targets] = 1e30
-            batch.sample([0.0] * len(some))
-    return float(np.exp(total / windows[:, 1:].size))
+    requests = (EngineRequest(ids, Sampling(0), logprobs_from=1) for ids in windows.tolist())
+    scored = engine_of(model, quantised).map(requests)
+    return float(np.exp(-np.mean([each.logprobs for each in scored], dtype=np.float64)))
 
 
 @torch.no_grad()
@@ -60,7 +46,8 @@ def agreement(pair: Any, prompts: list[str], tokens: int) -> tuple[float, int]:
     greedy: dict[str, Any] = {"temperature": 0, "max_new_tokens": tokens}
     ids = tokenizer(prompts)["input_ids"]
     logits = [model(torch.tensor([row]), logits_to_keep=1).logits[0].numpy() for row in ids]
-    gap = np.abs(batch_of(model, ids).forward() - np.concatenate(logits)).max()
+    with Lockstep(engine_of(model), ids) as batch:
+        gap = np.abs(batch.forward() - np.concatenate(logits)).max()
     ours = atom_hf.generate_text(model, tokenizer, prompts, **greedy)
     with model.lm_head.register_forward_hook(lambda *unused: None):  # which keeps it on torch
         theirs = atom_hf.generate_text(model, tokenizer, prompts, **greedy)

@@ -19,7 +19,7 @@ SHORT_RUN = 200_000  # tokens
 
 def measure(corpus: Corpus) -> None:
     packing = _decoding("atom_hf.engine.weights.COMPRESSED_FROM", fine_tuned=False)
-    speculation = _decoding("atom_hf.engine.speculative.MIN_WEIGHT_BYTES", fine_tuned=True)
+    speculation = _decoding("atom_hf.engine.weights.SPECULATE_FROM", fine_tuned=True)
     rows = [
         ["12-bit packing, tokens/s", *_paired(*packing)],
         ["Speculative decoding, tokens/s", *_paired(*speculation)],

@@ -1,73 +1,78 @@
-"""The engine's side of the seam in `modeling/decoding.py`.
+"""The `atom_hf.decoder.v1` entry point, through which a checkpoint's own code finds the engine.
 
-Checkpoints carry their own copy of the other side, so this signature must stay as it is.
+That code is frozen in other people's repositories, so what it passes and gets must stay as it is.
 """
 
-import copy
-import time
+import random
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
+from typing import Protocol
 
+import numpy as np
 from transformers import PreTrainedModel
 
-from atom_hf.engine.batch import Batch
-from atom_hf.engine.llama import read_llama
-from atom_hf.engine.speculative import DRAFT_LENGTHS, DraftLengthTuner
-from atom_hf.engine.weights import Weights, weights_of
-from atom_hf.modeling.decoding import Row
+from atom_hf.engine.request import Request
+from atom_hf.engine.scheduler import Engine
+from atom_hf.engine.sequence import NotFiniteError, Sequence
+from atom_hf.engine.torch_model import engine_for
 from atom_hf.modeling.sampling import Sampling
+
+
+class Row(Protocol):
+    """The caller brings these fields up to date between tokens."""
+
+    window: list[int]
+    draws: random.Random
+    steer: Callable[[np.ndarray], None] | None
+    written: int
+    active: bool
 
 
 def open_decoder(
     model: PreTrainedModel, quantize: str | None
 ) -> Callable[..., Iterator[list[int]]] | None:
     """A stand-in for `decode` on the model's present weights, or None if torch must run it."""
-    llama = read_llama(model)
-    return partial(_decode, weights_of(model, llama, quantize == "int8")) if llama else None
+    engine = engine_for(model, quantize)
+    return partial(_decode, engine) if engine else None
 
 
 def _decode(
-    weights: Weights, rows: list[Row], sampling: Sampling, vocabulary: int
+    engine: Engine, rows: list[Row], sampling: Sampling, vocabulary: int
 ) -> Iterator[list[int]]:
-    batch = Batch(weights, [row.window for row in rows], sampling, vocabulary)
-    while rows:
-        if len(rows) == 1 and weights.draft_tuner:
-            yield from _speculate(batch, weights.draft_tuner, rows[0], sampling.max_new_tokens)
-            return
-        logits = batch.forward()
-        for index, row in enumerate(rows):
-            if row.steer:
-                row.steer(logits[index])
-        yield batch.sample([row.draws.random() for row in rows])
-        kept = [index for index, row in enumerate(rows) if row.active]
-        if 0 < len(kept) < len(rows):
-            batch.keep(kept)
-        rows = [rows[index] for index in kept]
+    """Yields a token for each active row, or -1 if its logits are not finite."""
+    active: list[tuple[Row, Sequence]] = []
+    try:
+        for row in rows:
+            left = replace(
+                sampling, max_new_tokens=sampling.max_new_tokens - row.written, min_new_tokens=0
+            )
+            steer = partial(_steer, row.steer) if row.steer else None
+            request = Request(row.window, left, row.draws, vocab_size=vocabulary, steer=steer)
+            # A row's `steer` reads its fields, so the engine must not run ahead of the caller.
+            active.append((row, engine.enqueue(request, paced=bool(steer))))
+        count = 0
+        while active:
+            count += 1
+            yield [_token(sequence, count) for _, sequence in active]
+            for row, sequence in active:
+                if not row.active:
+                    sequence.generation.cancel()
+                elif row.steer:
+                    sequence.pause_at += 1
+            active = [pair for pair in active if pair[0].active]
+    finally:
+        for _, sequence in active:
+            sequence.generation.cancel()
 
 
-def _speculate(
-    batch: Batch, tuner: DraftLengthTuner, row: Row, max_new_tokens: int
-) -> Iterator[list[int]]:
-    rng = copy.copy(row.draws)  # runs ahead of the row's own, with the same numbers
-    upcoming = [rng.random() for _ in range(max(DRAFT_LENGTHS))]
-    while row.active:
-        draft_length = tuner.choose(max_new_tokens - row.written)
-        if draft_length:
-            batch.weights.draft_program()  # made once, and off the clock
-        began = time.perf_counter()
-        if draft_length:
-            draft, logits = batch.forward_with_draft(upcoming[:draft_length])
-        else:
-            draft, logits = [], batch.forward()
-        seconds = time.perf_counter() - began
-        for accepted, values in enumerate(logits):
-            if row.steer:
-                row.steer(values)
-            chosen = batch.sample([row.draws.random()], accepted)
-            yield chosen
-            upcoming = [*upcoming[1:], rng.random()]
-            if not row.active:
-                return
-            if chosen != draft[accepted : accepted + 1]:
-                break
-        tuner.record(len(draft), accepted + 1, seconds)
+def _steer(steer: Callable[[np.ndarray], None], ids: list[int], logits: np.ndarray) -> None:
+    steer(logits)
+
+
+def _token(sequence: Sequence, count: int) -> int:
+    try:
+        sequence.generation.wait_for(count)
+    except NotFiniteError:
+        return -1
+    return sequence.generation.tokens[count - 1]

@@ -1,113 +1,97 @@
-"""Schedules a program's steps on several threads, through a lock-free task queue.
+"""The engine's front: one scheduler for a model, shared by all who generate with it."""
 
-The calling thread posts each step as numbered tasks, and any thread may claim one. It waits only
-for tasks that were claimed, so a worker that is asleep or has lost its core holds nothing up.
-"""
+import os
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from weakref import WeakSet
 
-import numpy as np
+from atom_hf.engine.batching import MAX_RUNNING, Batcher
+from atom_hf.engine.driver import Driver
+from atom_hf.engine.request import Generation, Request
+from atom_hf.engine.sequence import Sequence
+from atom_hf.engine.weights import Weights
 
-from atom_hf.engine.attention import attend
-from atom_hf.engine.intrinsics import (
-    compare_exchange,
-    fetch_add,
-    job_at,
-    kernel,
-    load_acquire,
-    longs,
-    pause,
-    sched_yield,
-    step_at,
-    store_release,
-)
-from atom_hf.engine.layers import digest, embed, prepare, project
-from atom_hf.engine.layout import (
-    ATTEND,
-    DIGEST,
-    DIGEST_WORDS,
-    EMBED,
-    PREPARE,
-    SAMPLE,
-    STEP,
-    WRITE_KV,
-)
-from atom_hf.engine.sampler import sample
-
-# The queue is an array of int64. Tickets count up for ever: those from NEXT to LIMIT are unclaimed.
-NEXT, LIMIT, JOB_AT, STEP_AT, UNITS, TASKS = range(6)
-FINISHED, QUEUE_LENGTH = 16, 32  # the count of finished tickets has a cache line to itself
-STEP_BYTES, DIGEST_FIELD = STEP.itemsize, 8 * (STEP.names or ()).index("digest")
-SPINS = 1000  # then a waiting thread offers its core to others
-IDLE_LIMIT = 6000  # then, after about a millisecond, a worker goes to sleep
+READ_AHEAD = 4 * MAX_RUNNING  # so that the batch stays full while one long request holds up `map`
+_ENGINES: WeakSet["Engine"] = WeakSet()
 
 
-@kernel
-def work(queue: int, thread: int, threads: int, job: int, program: int, length: int) -> None:
-    """Thread 0 runs a program to its end. The others take tasks until they have long been idle.
+class Engine:
+    """Token ids in, token ids out. Whoever waits for a result runs the steps for everybody."""
 
-    One loop serves both, so that the kernels are compiled into one place.
-    """
-    posted, idle, index = longs(queue), 0, 0
-    while thread == 0 or idle < IDLE_LIMIT:
-        ticket, limit = load_acquire(queue + 8 * NEXT), load_acquire(queue + 8 * LIMIT)
-        step, task, tasks, units = 0, 0, 1, 0
-        if ticket < limit:
-            if not compare_exchange(queue + 8 * NEXT, ticket, ticket + 1):
-                continue
-            job, step, units, tasks = posted[JOB_AT], posted[STEP_AT], posted[UNITS], posted[TASKS]
-            task = ticket - (limit - tasks)
-        elif thread == 0 and load_acquire(queue + 8 * FINISHED) == limit:
-            if index == length:
-                return
-            step, index = program + index * STEP_BYTES, index + 1
-            units, tasks = _partition(job_at(job), step_at(step), threads)
-            if tasks > 1:  # thread 0 keeps task 0, so that each core keeps to the same weights
-                posted[JOB_AT], posted[STEP_AT] = job, step
-                posted[UNITS], posted[TASKS] = units, tasks
-                store_release(queue + 8 * LIMIT, limit + tasks - 1)
-        else:
-            idle += 1
-            if idle < SPINS:
-                pause()
-            else:
-                sched_yield()
-            continue
-        _run(job_at(job), step, units * task // tasks, units * (task + 1) // tasks, thread)
-        if task:
-            fetch_add(queue + 8 * FINISHED, 1)
-        idle = 0
+    def __init__(self, weights: Weights) -> None:
+        self.weights, self.batcher = weights, Batcher(weights)
+        self.context, self.vocab_size = weights.shape.max_positions, weights.shape.vocab_size
+        self._driver = Driver(self.batcher.step, self.batcher.tidy)
+        self._arrivals: list[threading.Event] = []  # one for each background thread
+        _ENGINES.add(self)
+
+    def submit(self, request: Request) -> Generation:
+        """Queues a request, from any thread."""
+        return self.enqueue(request).generation
+
+    def enqueue(self, request: Request, paced: bool = False) -> Sequence:
+        """If it is paced, it pauses after one token, until its `pause_at` is raised."""
+        sequence = Sequence(request, self.weights.shape, self._driver)
+        if paced:
+            sequence.pause_at = len(sequence.ids) + 1
+        self.batcher.waiting.append(sequence)
+        for arrival in self._arrivals:
+            arrival.set()
+        return sequence
+
+    def map(self, requests: Iterable[Request]) -> Iterator[Generation]:
+        """Yields each finished, in order, reading only so far ahead. A fault comes in its turn."""
+        pending: deque[Generation] = deque()
+        submitted, fault = map(self.submit, requests), None
+        try:
+            while True:
+                try:
+                    while not fault and len(pending) < READ_AHEAD:
+                        pending.append(next(submitted))
+                except Exception as error:
+                    fault = error
+                if not pending:
+                    break
+                yield pending.popleft().result()
+        finally:
+            for generation in pending:
+                generation.cancel()
+        if fault and not isinstance(fault, StopIteration):
+            raise fault
+
+    @contextmanager
+    def in_background(self) -> Iterator[None]:
+        """Meanwhile a thread runs steps whenever there is work, so that nobody has to wait."""
+        arrival, closing = threading.Event(), threading.Event()
+
+        def serve() -> None:
+            while not closing.is_set():
+                self._driver.run_until(lambda: closing.is_set() or not self.batcher.has_work())
+                arrival.wait()
+                arrival.clear()
+
+        thread = threading.Thread(target=serve, name="atom-hf scheduler", daemon=True)
+        self._arrivals.append(arrival)
+        thread.start()
+        try:
+            yield
+        finally:
+            self._arrivals.remove(arrival)
+            closing.set()
+            arrival.set()
+            thread.join()
+
+    def is_calling_hook(self) -> bool:
+        """Whether this thread is inside one of its steps."""
+        return self._driver.is_leader()
 
 
-@kernel
-def _partition(job: np.record, step: np.record, threads: int) -> tuple[int, int]:
-    """(units, tasks). Larger steps are cut finer, which evens out cores of unequal speed."""
-    kind, tasks = step.kind, threads * (4 if job.row_count > 1 and threads > 1 else 1)
-    if kind in (EMBED, SAMPLE):
-        units = job.segment_count
-    elif kind in (ATTEND, WRITE_KV):
-        units = job.segment_count * job.num_kv_heads
-    elif kind == PREPARE:
-        units, tasks = job.row_count, min(threads, job.row_count // 4)
-    elif kind == DIGEST:
-        units = -(-step.in_features // DIGEST_WORDS)
-    else:
-        # A task's first panel comes unfetched, which only many rows or many panels make up for.
-        units = step.panels
-        tasks = tasks if job.row_count > 64 or units > 16 * tasks else threads
-    return units, max(1, min(units, tasks))
+def _after_fork() -> None:
+    for engine in _ENGINES:
+        engine._driver.reset()
 
 
-@kernel
-def _run(job: np.record, address: int, begin: int, end: int, thread: int) -> None:
-    step, scratch = step_at(address), job.scratch + thread * job.scratch_bytes
-    if step.kind == EMBED:
-        embed(job, step, begin, end)
-    elif step.kind == PREPARE:
-        prepare(job, step, begin, end)
-    elif step.kind in (ATTEND, WRITE_KV):
-        attend(job, step, begin, end, scratch)
-    elif step.kind == SAMPLE:
-        sample(job, begin, end, scratch)
-    elif step.kind == DIGEST:
-        fetch_add(address + DIGEST_FIELD, digest(step, begin, end))
-    else:
-        project(job, step, begin, end, scratch)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

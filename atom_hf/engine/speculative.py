@@ -6,11 +6,13 @@ the real weights gives the logits after each draft token. Tokens are sampled fro
 alone, up to the first that differs from the draft, so only the speed changes.
 """
 
+import time
 from itertools import cycle
 
-# Bytes of fp32 weights. Fewer are read mostly from a cache, which the draft model would only crowd.
-# With bf16 weights, a draft token costs too large a share of a real one.
-MIN_WEIGHT_BYTES = 2**26
+from atom_hf.engine.batch import Batch
+from atom_hf.engine.kv_cache import KVCache
+from atom_hf.engine.sequence import Sequence
+
 DRAFT_LENGTHS = (0, 3, 7)  # with the last real token, a pass has 1, 4 or 8 rows
 # Tokens that a model writes before its draft model is made, which by then repays the making.
 WARMUP_TOKENS = 256
@@ -39,6 +41,37 @@ class DraftLengthTuner:
         return min(fitting, key=lambda length: self._seconds[length] / (self._tokens[length] or 1))
 
     def record(self, draft_length: int, tokens: int, seconds: float) -> None:
-        if draft_length in DRAFT_LENGTHS:  # which it is not at the end of a KV cache
+        if draft_length in DRAFT_LENGTHS:  # which it is not if the draft met an end token
             self._tokens[draft_length] = DECAY * self._tokens[draft_length] + tokens
             self._seconds[draft_length] = DECAY * self._seconds[draft_length] + seconds
+
+
+class Speculator:
+    def __init__(self, batch: Batch) -> None:
+        self._batch, self._tuner = batch, DraftLengthTuner()
+
+    def step(self, sequence: Sequence, cache: KVCache) -> None:
+        """Gives one token or more to a sequence that has only its last still to be fed."""
+        batch, start = self._batch, sequence.fed
+        if count := self._tuner.choose(sequence.room):
+            batch.weights.draft_program()  # made once, and off the clock
+        sequence.reserve(cache, start + count + 1)
+        began, draft = time.perf_counter(), []
+        if count:  # the draft's keys and values are overwritten below
+            batch.load([sequence.address, start, 1, 0, 1, 0, True], 1, 1, repeats=count)
+            moved = batch.forward_and_sample(draft=True)
+            draft = [t for t in sequence.tokens[start + 1 : start + 1 + moved].tolist() if t >= 0]
+        rows = len(draft) + 1
+        batch.load([sequence.address, start, rows, 0, rows, 0, False], rows, rows)
+        batch.forward()
+        seconds = time.perf_counter() - began
+        for row in range(rows):
+            sequence.steer(batch.logits[row])
+            batch.load([sequence.address, start + row, 1, 0, 1, row, True], 1, 1)
+            batch.sample()
+            sequence.advance(fed=1, chosen=1)
+            if sequence.ending or sequence.generation.finish_reason:
+                return
+            if sequence.ids[start + row + 1 :] != draft[row : row + 1]:
+                break
+        self._tuner.record(len(draft), row + 1, seconds)

@@ -1,55 +1,33 @@
-"""Compiles the kernels, once per machine, and runs them on a pool of threads."""
+"""Runs the kernels on a pool of threads."""
 
-import logging
+import math
 import os
+import sys
 import threading
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
-import joblib
-import numba
 import numpy as np
-import torch
-from numba.core import event
 
-from atom_hf.engine.layout import address, aligned_zeros
-from atom_hf.engine.scheduler import QUEUE_LENGTH, work
-from atom_hf.files import digest_files
-
-logger = logging.getLogger(__name__)
+from atom_hf.engine.compiler import compiled_work
+from atom_hf.engine.layout import QUEUE_LENGTH, address, aligned_zeros
 
 MAX_THREADS = 8  # a step of a tiny model is too short to split further
+CGROUP = Path("/sys/fs/cgroup")
+QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # versions 2 and 1
 
 
-class _CompileNotice(event.Listener):
-    given = False
-
-    def on_start(self, started: event.Event) -> None:
-        if not self.given:
-            logger.warning("Compiling atom-hf's CPU kernels, once for this machine...")
-            self.given = True
-
-    def on_end(self, ended: event.Event) -> None:
-        pass
-
-
-@cache
-def _compiled_work() -> Callable[..., None]:
-    # Numba keys its cache on this function alone, and on what it closes over.
-    sources = digest_files(sorted(Path(__file__).parent.glob("*.py")))
-
-    def entry(queue: int, thread: int, threads: int, job: int, program: int, length: int) -> None:
-        if sources:
-            work(queue, thread, threads, job, program, length)
-
-    dispatcher = numba.njit(nogil=True)(entry)
-    with suppress(RuntimeError):  # no folder is writable, so every process compiles
-        dispatcher.enable_caching()
-    with event.install_listener("numba:compile", _CompileNotice()):
-        return dispatcher.compile((numba.int64,) * 6)
+def usable_cores() -> int:
+    """Within the process's affinity and a container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    limits = [cores or 1, MAX_THREADS]
+    for names in QUOTA_FILES:
+        with suppress(OSError, ValueError):  # there is no such file, or the quota is "max"
+            quota, period = " ".join((CGROUP / name).read_text() for name in names).split()
+            if int(quota) > 0:
+                limits.append(math.ceil(int(quota) / int(period)))
+    return min(limits)
 
 
 class ThreadPool:
@@ -57,7 +35,9 @@ class ThreadPool:
 
     def __init__(self) -> None:
         self.reset()
-        self.cores = min(joblib.cpu_count(), MAX_THREADS)  # which heeds a container's quota
+        self.cores = usable_cores()
+        wanted = os.environ.get("OMP_NUM_THREADS", "")
+        self._default_threads = max(1, int(wanted)) if wanted.isdecimal() else self.cores
 
     def reset(self) -> None:
         """Also after a fork, whose child has neither the threads nor their locks."""
@@ -70,11 +50,16 @@ class ThreadPool:
     def run(self, job: int, program: int, length: int) -> None:
         """Runs that many steps from an address. The job needs scratch space for every core."""
         with self._lock:
-            run, threads = _compiled_work(), min(torch.get_num_threads(), self.cores)
+            run, threads = compiled_work(), min(self._wanted_threads(), self.cores)
             for thread in range(1, threads):
                 if thread not in self._workers or self._workers[thread].done():
                     self._wake(thread)
             run(self._queue_address, 0, threads, job, program, length)
+
+    def _wanted_threads(self) -> int:
+        """Torch's setting, in a program that has imported it."""
+        setting = getattr(sys.modules.get("torch"), "get_num_threads", None)
+        return setting() if setting else self._default_threads
 
     def _wake(self, thread: int) -> None:
         # The number is taken before the worker starts, so that even a Ctrl-C between the two
@@ -82,7 +67,7 @@ class ThreadPool:
         worker = self._workers[thread] = Future()
 
         def serve() -> None:
-            _compiled_work()(self._queue_address, thread, 0, 0, 0, 0)
+            compiled_work()(self._queue_address, thread, 0, 0, 0, 0)
             worker.set_result(None)
 
         with suppress(RuntimeError):  # the interpreter is closing, and the caller works alone

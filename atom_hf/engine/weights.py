@@ -1,13 +1,8 @@
-"""A model's weights as panels, with the program that runs them. Repacked when any bit changes."""
-
-from weakref import WeakKeyDictionary
+"""A model's weights as panels, with the program that runs them."""
 
 import numpy as np
-import torch
-from torch import Tensor
-from transformers import PreTrainedModel
 
-from atom_hf.engine import layout, speculative
+from atom_hf.engine import layout
 from atom_hf.engine.layout import (
     BFLOAT16,
     COMPRESSED,
@@ -19,80 +14,138 @@ from atom_hf.engine.layout import (
     JOB,
     LOGITS,
     PANEL,
-    PANEL_GROUP_BYTES,
     QKV,
     STEP,
     address,
     aligned_zeros,
     padded,
+    panel_bytes,
+    record_of,
 )
-from atom_hf.engine.llama import Llama
-from atom_hf.engine.packing import max_packed_bytes, pack, panel_bytes, quantise
+from atom_hf.engine.llama import EMBEDDING, HEAD, NORM, Llama, as_float32
 from atom_hf.engine.thread_pool import THREAD_POOL
 from atom_hf.modeling.errors import AtomError
 
 COMPRESSED_FROM = 2**24  # weights; fewer are read mostly from a cache, faster than they unpack
-_PACKED: WeakKeyDictionary[PreTrainedModel, dict[bool, "Weights"]] = WeakKeyDictionary()
+# Bytes of fp32 weights. Fewer are read mostly from a cache, which a draft model would only crowd.
+# With bf16 weights, a draft token costs too large a share of a real one.
+SPECULATE_FROM = 2**26
+DAMAGED = "The model's weights are damaged: some are not finite."
 
 
-def weights_of(model: PreTrainedModel, llama: Llama, quantised: bool) -> "Weights":
-    current = llama.shape, _fingerprint(llama.tensors())
-    known = _PACKED.setdefault(model, {})
-    weights = known.get(quantised)
-    if weights is None or weights.fingerprint != current:
-        known.pop(quantised, None)
-        del weights  # so that the old and the new are not held at once
-        weights = known[quantised] = Weights(llama, quantised, current)
-    return weights
-
-
-def _fingerprint(tensors: list[Tensor]) -> object:
-    """Reads every byte, because a write through `.data` or NumPy leaves no other trace."""
-    places = [(tensor.data_ptr(), tensor.nbytes // 4) for tensor in tensors]
-    steps, job = np.zeros(len(tensors), STEP), np.zeros(1, JOB)
-    steps["kind"] = layout.DIGEST
-    steps["weights"], steps["in_features"] = zip(*places, strict=True)
-    THREAD_POOL.run(address(job), address(steps), len(steps))
-    return places, [tensor.dtype for tensor in tensors], steps["digest"].tobytes()
+class _NotBfloat16Error(Exception):
+    pass
 
 
 class Weights:
-    def __init__(self, llama: Llama, quantised: bool, fingerprint: object) -> None:
-        self.shape, self.fingerprint, self.layers = llama.shape, fingerprint, len(llama.layers)
-        if not all(np.isfinite(_array(tensor)).all() for tensor in llama.tensors()):
-            raise AtomError("The model's weights are damaged: some are not finite.")
-        matrices = [tensor for layer in llama.layers for tensor in layer if tensor.ndim == 2]
-        matrices.append(llama.head)
-        self.format = INT8 if quantised else _exact_format(matrices)
-        # One allocation, in the order of use: large pages cover it, and prefetching runs on.
-        size = sum(max_packed_bytes(self.format, *matrix.shape) for matrix in matrices)
-        self._free = self._packed = aligned_zeros((size,), np.uint8)
-        speculate = self.format == FLOAT32 and self._packed.nbytes >= speculative.MIN_WEIGHT_BYTES
-        self.draft_tuner = speculative.DraftLengthTuner() if speculate else None
-        self._drafts: list[tuple[np.ndarray, np.ndarray]] = []
-        self._steps: list[tuple[int, ...]] = []
-        self._held: list[np.ndarray] = []
+    """A copy: in int8 if quantised, and otherwise in the smallest format that is exact."""
 
-        shape = self.shape
-        self._step(layout.EMBED, _array(llama.embedding), in_features=shape.hidden_size)
-        for index, layer in enumerate(llama.layers):
-            norm, query, key, value, output, mlp_norm, gate, up, down = map(_array, layer)
-            self._project(layout.PROJECT, HIDDEN, norm, QKV, np.concatenate([query, key, value]))
+    def __init__(self, llama: Llama, quantised: bool) -> None:
+        self.shape = shape = llama.shape
+        matrices = [a for name, a in llama.arrays.items() if a.ndim == 2 and name != EMBEDDING]
+        self._sizes = [matrix.shape for matrix in matrices]
+        is_large = sum(matrix.size for matrix in matrices) >= COMPRESSED_FROM
+        width = padded(max(columns for _, columns in self._sizes), GROUP)
+        self._scratch = aligned_zeros((THREAD_POOL.cores, width + PANEL, PANEL), np.float32)
+        try:
+            self._build(llama, INT8 if quantised else COMPRESSED if is_large else BFLOAT16)
+        except _NotBfloat16Error:
+            self._build(llama, FLOAT32)
+        self.speculates = self.format == FLOAT32 and self._packed.nbytes >= SPECULATE_FROM
+        self._drafts: list[tuple[np.ndarray, np.ndarray]] = []
+
+        positions = np.arange(shape.max_positions, dtype=np.float32)
+        angles = np.outer(positions, _finite(llama.inv_freq))
+        table = np.hstack([np.cos(angles), np.sin(angles)]) * np.float32(shape.rope_scale)
+        self.rope_table = np.pad(table.ravel(), (0, PANEL))
+
+    def _build(self, llama: Llama, weight_format: int) -> None:
+        shape, arrays = llama.shape, llama.arrays
+        self.format = weight_format
+        # One allocation, in the order of use: large pages cover it, and prefetching runs on.
+        self._free = self._packed = self._allocate(weight_format)
+        self._steps: list[np.ndarray] = []
+        self._held: list[np.ndarray] = []
+        self._outputs_only = False
+
+        if address(arrays[EMBEDDING]) != address(arrays[HEAD]):  # which packing checks
+            _finite(arrays[EMBEDDING])
+        (table,), stored = _readable([arrays[EMBEDDING]])
+        embedding = np.empty_like(table)  # filled last, in case this format fails
+        self._step(layout.EMBED, embedding, format=stored, in_features=shape.hidden_size)
+        for index in range(shape.num_layers):
+            tensors = [arrays[name] for name in shape.layer_tensors(index)]
+            norm, query, key, value, output, mlp_norm, gate, up, down = tensors
+            self._project(layout.PROJECT, HIDDEN, norm, QKV, query, key, value)
+            if index == shape.num_layers - 1:
+                self._step(layout.GATHER, in_features=shape.hidden_size)
+                self._outputs_only = True
             self._step(layout.ATTEND, layer=index)
-            prefill_steps = len(self._steps)
             self._project(layout.ADD, INNER, None, HIDDEN, output)
             self._project(layout.GATE, HIDDEN, mlp_norm, INNER, gate, up)
             self._project(layout.ADD, INNER, None, HIDDEN, down)
-        self._project(layout.PROJECT, HIDDEN, _array(llama.norm), LOGITS, _array(llama.head))
+        self._project(layout.PROJECT, HIDDEN, arrays[NORM], LOGITS, arrays[HEAD])
+        self._step(layout.SCORE)
         self._step(layout.SAMPLE)
-        self.program = np.array(self._steps, STEP)
-        # Nothing reads what the last layer makes of a prompt, but for its keys and values.
-        self.prefill_program = self.program[:prefill_steps].copy()
-        self.prefill_program["kind"][-1] = layout.WRITE_KV
+        embedding[:] = table
+        self.program = np.frombuffer(bytearray().join(map(bytes, self._steps)), STEP)
 
-        angles = np.outer(np.arange(shape.max_positions, dtype=np.float32), _array(llama.inv_freq))
-        table = np.hstack([np.cos(angles), np.sin(angles)]) * np.float32(shape.rope_scale)
-        self.rope_table = np.pad(table.ravel(), (0, PANEL))
+    def _allocate(self, weight_format: int) -> np.ndarray:
+        widest = BFLOAT16 if weight_format == COMPRESSED else weight_format  # its fallback
+        size = sum(
+            padded(rows, PANEL) // PANEL * panel_bytes(widest, padded(columns, GROUP))
+            for rows, columns in self._sizes
+        )
+        return aligned_zeros((size,), np.uint8)
+
+    def _step(self, kind: int, weights: np.ndarray | None = None, **fields: int) -> None:
+        fields |= {"kind": kind, "outputs_only": self._outputs_only}
+        if weights is not None:
+            self._held.append(weights)
+            fields["weights"] = address(weights)
+        self._steps.append(record_of(STEP, fields))
+
+    def _project(
+        self,
+        kind: int,
+        source: int,
+        norm_weight: np.ndarray | None,
+        target: int,
+        *matrices: np.ndarray,
+    ) -> None:
+        """The matrices' outputs follow each other or, for a gate, alternate by panels."""
+        columns = matrices[0].shape[1]
+        if norm_weight is not None:
+            norm_weight = np.concatenate([_finite(norm_weight), np.zeros(GROUP, np.float32)])
+        self._step(
+            layout.PREPARE, norm_weight, format=self.format, source=source, in_features=columns
+        )
+        readable, stored = _readable(list(matrices))
+        rows = [address(each) + np.arange(len(each)) * each.strides[0] for each in readable]
+        parts = rows if kind == layout.GATE else [np.concatenate(rows)]
+        table = np.hstack([_in_panels(part) for part in parts])
+        count, in_features = table.size // PANEL, padded(columns, GROUP)
+        for weight_format in (self.format, BFLOAT16):
+            size = panel_bytes(weight_format, in_features)
+            where = {"format": weight_format, "in_features": in_features, "panel_bytes": size}
+            given = {"source": address(table), "source_format": stored, "columns": columns}
+            if self._pack(self._free, panels=count, **where, **given):
+                break
+        self._step(kind, self._free, target=target, panels=len(table), **where)
+        self._free = self._free[count * size :]
+
+    def _pack(self, target: np.ndarray, **fields: int) -> bool:
+        """False if the matrix does not compress."""
+        step = record_of(STEP, fields | {"kind": layout.PACK, "weights": address(target)})
+        scratch = {"scratch": address(self._scratch), "scratch_bytes": self._scratch.strides[0]}
+        job = record_of(JOB, scratch)
+        THREAD_POOL.run(address(job), address(step), 1)
+        (result,) = step["result"]
+        if result == layout.NOT_FINITE:
+            raise AtomError(DAMAGED)
+        if result == layout.NOT_BFLOAT16:
+            raise _NotBfloat16Error
+        return result == layout.PACKED
 
     def draft_program(self) -> np.ndarray:
         """The same program on an int8 copy of these fp32 panels."""
@@ -103,59 +156,33 @@ class Weights:
 
     def _make_draft(self) -> tuple[np.ndarray, np.ndarray]:
         assert self.format == FLOAT32
-        groups = self._packed.view(np.float32).reshape(-1, GROUP, PANEL)
         program = self.program.copy()
-        rounded = aligned_zeros((len(groups), PANEL_GROUP_BYTES), np.uint8)
-        for start in range(0, len(groups), 128):  # few enough to stay in cache
-            rounded[start : start + 128] = quantise(groups[start : start + 128])
-        program["format"] = INT8
+        free = rounded = self._allocate(INT8)
+        program["format"][program["kind"] != layout.EMBED] = INT8
         for step in program:
-            if step["panels"]:
-                earlier = (step["weights"] - address(groups)) // groups.strides[0]
-                step["weights"] = address(rounded) + earlier * PANEL_GROUP_BYTES
-                step["panel_bytes"] = panel_bytes(INT8, step["in_features"])
+            if count := step["panels"] * (2 if step["kind"] == layout.GATE else 1):
+                size = panel_bytes(INT8, step["in_features"])
+                self._pack(
+                    free, format=INT8, panels=count, panel_bytes=size, source=step["weights"],
+                    source_format=layout.PANELS, in_features=step["in_features"],
+                )  # fmt: skip
+                step["weights"], step["panel_bytes"] = address(free), size
+                free = free[count * size :]
         return program, rounded
 
-    def _step(self, kind: int, weights: np.ndarray | None = None, **fields: int) -> None:
-        fields["kind"] = kind
-        if weights is not None:
-            self._held.append(weights)
-            fields["weights"] = address(weights)
-        self._steps.append(tuple(fields.get(name, 0) for name in STEP.names or ()))
 
-    def _project(
-        self,
-        kind: int,
-        source: int,
-        norm_weight: np.ndarray | None,
-        target: int,
-        *matrices: np.ndarray,
-    ) -> None:
-        columns = matrices[0].shape[1]
-        norm_weight = None if norm_weight is None else np.pad(norm_weight, (0, GROUP))
-        self._step(
-            layout.PREPARE, norm_weight, format=self.format, source=source, in_features=columns
-        )
-        count, in_features = padded(len(matrices[0]), PANEL) // PANEL, padded(columns, GROUP)
-        weight_format = pack(matrices, self.format, self._free)
-        size = panel_bytes(weight_format, in_features)
-        where = {"target": target, "in_features": in_features, "panels": count, "panel_bytes": size}
-        self._step(kind, self._free, format=weight_format, **where)
-        self._free = self._free[len(matrices) * count * size :]
+def _readable(arrays: list[np.ndarray]) -> tuple[list[np.ndarray], int]:
+    """The arrays in one format that the kernels read, and that format."""
+    if all(array.dtype == np.uint16 for array in arrays):
+        return list(map(np.ascontiguousarray, arrays)), BFLOAT16
+    return [np.ascontiguousarray(as_float32(array)) for array in arrays], FLOAT32
 
 
-def _array(tensor: Tensor) -> np.ndarray:
-    return tensor.detach().to(torch.float32).numpy()
+def _in_panels(rows: np.ndarray) -> np.ndarray:
+    return np.concatenate([rows, np.zeros(-len(rows) % PANEL, np.int64)]).reshape(-1, PANEL)
 
 
-def _exact_format(matrices: list[Tensor]) -> int:
-    if not all(map(_is_bf16, matrices)):
-        return FLOAT32
-    return COMPRESSED if sum(matrix.numel() for matrix in matrices) >= COMPRESSED_FROM else BFLOAT16
-
-
-def _is_bf16(tensor: Tensor) -> bool:
-    if tensor.dtype == torch.bfloat16:
-        return True
-    used_bits = np.bitwise_or.reduce(_array(tensor).view(np.uint32), axis=None)
-    return used_bits & 0xFFFF == 0
+def _finite(array: np.ndarray) -> np.ndarray:
+    if not np.isfinite(values := as_float32(array)).all():
+        raise AtomError(DAMAGED)
+    return values

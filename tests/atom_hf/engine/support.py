@@ -4,7 +4,8 @@ import numpy as np
 import torch
 import transformers as hf
 
-from benchmarks.accuracy import batch_of
+from atom_hf.engine.lockstep import Lockstep
+from benchmarks.accuracy import engine_of
 
 
 def compressing():
@@ -28,10 +29,18 @@ def random_llama(heads=6, num_kv_heads=2, head_dim=12, width=72, mlp=100, **more
 
 def worst_error(model, lengths, quantised=False, steps=3):
     prompts = [torch.randint(model.config.vocab_size, (n,)).tolist() for n in lengths]
-    batch, worst = batch_of(model, prompts, quantised, max_new_tokens=1), 0
-    for _ in range(steps):
-        expected = torch.cat([model(torch.tensor([ids])).logits[:, -1] for ids in prompts])
-        worst = max(worst, np.abs(batch.forward() - expected.numpy()).max() / expected.std().item())
-        for ids, token in zip(prompts, batch.sample([0.5] * len(prompts)), strict=True):
-            ids.append(token)
+    worst = 0
+    with Lockstep(engine_of(model, quantised), prompts) as batch:
+        for _ in range(steps):
+            expected = torch.cat([model(torch.tensor([ids])).logits[:, -1] for ids in prompts])
+            gap = np.abs(batch.forward() - expected.numpy()).max()
+            worst = max(worst, gap / expected.std().item())
+            batch.append(tokens := torch.randint(model.config.vocab_size, (len(prompts),)).tolist())
+            for ids, token in zip(prompts, tokens, strict=True):
+                ids.append(token)
     return worst
+
+
+def next_logits(engine, prompts):
+    with Lockstep(engine, prompts) as batch:
+        return batch.forward()

@@ -7,9 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from atom_hf.engine.layout import BFLOAT16, COMPRESSED, INPUTS, address
+from atom_hf.engine.scheduler import Engine
 from atom_hf.engine.thread_pool import THREAD_POOL
-from benchmarks.accuracy import batch_of
-from tests.atom_hf.engine.support import compressing, random_llama, worst_error
+from benchmarks.accuracy import engine_of
+from tests.atom_hf.engine.support import compressing, next_logits, random_llama, worst_error
 
 LARGEST = torch.finfo(torch.bfloat16).max
 ODD = [0.0, -0.0, 1e-40, 2e-38, -1e-30, 3e-7, -(2.0**-17), 2.0**-15, 2.0**-14]
@@ -18,12 +19,13 @@ ODD = [0.0, -0.0, 1e-40, 2e-38, -1e-30, 3e-7, -(2.0**-17), 2.0**-15, 2.0**-14]
 def read_back(model, rows):
     """The head, as the kernel multiplies it with each unit vector, that many at a time."""
     with compressing():
-        batch = batch_of(model, [[1]] * rows)
-    step, width, columns = batch.weights.program[-2:-1], model.config.hidden_size, []
+        batch = engine_of(model).batcher.batch
+    step, width, columns = batch.weights.program[-3:-2], model.config.hidden_size, []
+    batch.load([], rows, rows)
     for unit_vectors in np.eye(width, dtype=np.float32).reshape(-1, rows, width):
-        batch._buffers[INPUTS, :rows, :width] = unit_vectors
-        THREAD_POOL.run(batch._job_address, address(step), 1)
-        columns.append(batch._active_logits.copy())
+        batch.buffers[INPUTS, :rows, :width] = unit_vectors
+        THREAD_POOL.run(batch.job, address(step), 1)
+        columns.append(batch.logits[:rows, : model.config.vocab_size].copy())
     return step["format"][0], torch.from_numpy(np.concatenate(columns).T)
 
 
@@ -65,6 +67,6 @@ def test_a_sequence_gets_the_same_bits_alone_and_in_a_batch():
     for layer in model.model.layers:
         layer.mlp.up_proj.weight[3, 4] = layer.mlp.down_proj.weight[5, 6] = 1e-9
     with compressing():
-        together = batch_of(model.bfloat16().float(), [prompt] * 13).forward()
-        alone = batch_of(model, [prompt])
-    assert (alone.forward() == together).all()
+        engine = engine_of(model.bfloat16().float())
+    together = next_logits(engine, [prompt] * 13)
+    assert (next_logits(Engine(engine.weights), [prompt]) == together).all()

@@ -3,6 +3,7 @@
 import copy
 import json
 import platform
+import random
 
 import numpy as np
 import pytest
@@ -14,7 +15,10 @@ from scipy.stats import chisquare
 
 from atom_hf import AtomError
 from atom_hf.engine.layout import BFLOAT16, COMPRESSED, FLOAT32
-from benchmarks.accuracy import agreement, batch_of, engine_perplexity
+from atom_hf.engine.lockstep import Lockstep
+from atom_hf.engine.request import Request
+from atom_hf.modeling.sampling import Sampling
+from benchmarks.accuracy import agreement, engine_of, engine_perplexity
 from tests.atom_hf.engine.support import compressing, random_llama, worst_error
 from tests.support import ROOT, python, through_torch
 
@@ -39,19 +43,19 @@ def test_any_shape_gives_torchs_logits(num_kv_heads, group, half, width, mlp, ti
         assert worst_error(model.bfloat16().float(), lengths) < 1e-4
 
 
-def test_every_format_with_long_prompts_and_growing_caches():
+def test_every_format_with_long_prompts_over_several_pages():
     model = random_llama(rope_parameters={"rope_type": "yarn", "factor": 2.0, "rope_theta": 500.0})
     lengths = [1, 31, 290, 32, 2, 3, 4, 5, 200]
     assert worst_error(model, lengths) < 1e-4
     assert 1e-4 < worst_error(model, lengths, quantised=True) < 0.2
-    assert batch_of(model, [[1]]).weights.format == FLOAT32
+    assert engine_of(model).weights.format == FLOAT32
     assert worst_error(model.bfloat16().float(), lengths) < 1e-4
-    assert batch_of(model, [[1]]).weights.format == BFLOAT16
+    assert engine_of(model).weights.format == BFLOAT16
     twin = copy.deepcopy(model)
     with compressing():
         assert max(worst_error(twin, lengths), worst_error(twin, [40])) < 1e-4
     assert COMPRESSED in [
-        step["format"] for step in batch_of(twin, [[1]]).weights.program if step["panels"]
+        step["format"] for step in engine_of(twin).weights.program if step["panels"]
     ]
 
 
@@ -63,8 +67,8 @@ def test_the_portable_kernels(cpu, features, lanes):
     script = (
         f"import runpy, sys; sys.path.append({str(ROOT)!r})\n"
         f"tests = runpy.run_path({__file__!r})\n"
-        "tests['test_every_format_with_long_prompts_and_growing_caches']()\n"
-        "from atom_hf.engine import gemm; print(gemm.LANES, gemm.HAS_VNNI)"
+        "tests['test_every_format_with_long_prompts_over_several_pages']()\n"
+        "from atom_hf.engine.kernels import gemm; print(gemm.LANES, gemm.HAS_VNNI)"
     )
     done = python("-c", script, env={"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features})
     assert done.stdout == f"{lanes} False\n"
@@ -108,9 +112,9 @@ def test_sampled_frequencies_match_transformers_processors(tiny, sampling):
     ]
     scores = hf.LogitsProcessorList(processors)(ids, model(ids).logits[:, -1].detach())
     expected = 4000 * scores[0].double().softmax(0).numpy()
-    batch = batch_of(model, ids.tolist() * 4000, max_new_tokens=1, **sampling)
-    batch.forward()
-    found = np.bincount(batch.sample(np.random.default_rng(0).random(4000)), minlength=384)
+    request = Request(ids[0].tolist(), Sampling(max_new_tokens=1, **sampling), random.Random(0))
+    tokens = [each.tokens[0] for each in engine_of(model).map([request] * 4000)]
+    found = np.bincount(tokens, minlength=384)
     assert not found[expected == 0].any()
     bins = np.unique(
         np.where(expected < 5, expected.argmax(), np.arange(384)), return_inverse=True
@@ -127,15 +131,49 @@ def test_a_seed_gives_one_text_on_both_decoders_past_the_context(tiny):
         assert model.generate_text(tokenizer, prompts, max_new_tokens=150, **sampling) == texts
 
 
-@pytest.mark.parametrize("prompt", [[], [-1], [384], [1] * 65])
-def test_bad_ids_and_lengths_never_reach_a_kernel(tiny, prompt):
+@pytest.mark.parametrize(
+    "fields",
+    [
+        *({"prompt": prompt} for prompt in ([], [-1], [384], [1] * 65, [1.5])),
+        *({"logprobs_from": position} for position in (-1, 0, 3)),
+        *({"top_logprobs": count} for count in (-1, 385)),
+        {"vocab_size": -1},
+    ],
+    ids=str,
+)
+def test_bad_ids_and_lengths_never_reach_a_kernel(tiny, fields):
     with pytest.raises(AtomError):
-        batch_of(tiny[0], [[1], prompt])
+        engine_of(tiny[0]).submit(Request(**{"prompt": [1, 2], "sampling": Sampling()} | fields))
 
 
 def test_a_sequence_cannot_run_past_the_context(tiny):
-    batch = batch_of(tiny[0], [[1] * 64])
-    batch.forward()
-    batch.sample([0.5])
-    with pytest.raises(AtomError, match="outgrown"):
+    engine = engine_of(tiny[0])
+    generation = engine.submit(Request([1] * 60, Sampling())).result()
+    assert (len(generation.tokens), generation.finish_reason) == (5, "context")
+    with Lockstep(engine, [[1] * 64]) as batch:
         batch.forward()
+        batch.append([2])
+        with pytest.raises(AtomError, match="outgrown"):
+            batch.forward()
+
+
+@pytest.mark.parametrize(("start", "new"), [(1, 0), (1, 9), (230, 0), (250, 9)])
+def test_logprobs_are_torchs_whatever_is_forced_steered_or_cached(start, new):
+    model = random_llama()
+    prompt, engine = torch.randint(301, (250,)).tolist(), engine_of(model)
+    engine.submit(Request(prompt, Sampling(3))).result()
+    request = Request(
+        prompt, Sampling(new, new, temperature=2, repetition_penalty=3), random.Random(0),
+        end_ids=range(100, 200), logprobs_from=start, top_logprobs=5,
+        steer=lambda ids, logits: np.multiply(logits, 3, out=logits),
+        force=lambda ids: [7, 8] if len(ids) > 250 else [],
+    )  # fmt: skip
+    generation = engine.submit(request).result()
+    ids = torch.tensor(prompt + generation.tokens)
+    assert generation.tokens[1::3] == [7] * (new // 3)
+    assert generation.cached_tokens == start - 1
+    expected = model(ids[None]).logits[0, start - 1 : -1].log_softmax(1)
+    top = expected.topk(5)
+    assert np.allclose(generation.logprobs, expected.gather(1, ids[start:, None])[:, 0], atol=1e-4)
+    assert np.allclose(generation.top_logprobs, top.values, atol=1e-4)
+    assert generation.top_ids.tolist() == top.indices.tolist()

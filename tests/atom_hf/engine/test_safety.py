@@ -17,7 +17,7 @@ import torch
 
 import atom_hf
 from atom_hf import AtomError
-from atom_hf.engine.llama import read_llama
+from atom_hf.engine.torch_model import read_llama
 from tests.support import ROOT, python, through_torch
 
 SETTINGS = {"seed": 0, "max_new_tokens": 40, "min_new_tokens": 40}
@@ -128,7 +128,7 @@ def test_nothing_is_kept_from_call_to_call_or_after_the_model(tiny):
     for calls in (50, 1000):
         for _ in itertools.repeat(None, calls):
             model.generate_text(tiny[1], "A", max_new_tokens=2)
-        sys._clear_type_cache()  # which holds on to a few thousand attribute names
+        sys._clear_internal_caches()  # which holds on to a few thousand attribute names
         gc.collect()
         held.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
@@ -148,7 +148,7 @@ tokenizer = AutoTokenizer.from_pretrained(sys.argv[1], trust_remote_code=True)
 assert type(model).__module__.startswith("transformers_modules")
 settings = {"seed": 0, "max_new_tokens": 40, "min_new_tokens": 40}
 print(model.generate_text(tokenizer, "The dog", **settings), end="")
-assert model in sys.modules["atom_hf.engine.weights"]._PACKED
+assert model in sys.modules["atom_hf.engine.torch_model"]._ENGINES
 """
 
 
@@ -161,19 +161,15 @@ def test_remote_code_finds_the_engine_which_compiles_once(tiny, standard, tmp_pa
 
 
 CONFINED = """
-import io, os, sys, threading
-from unittest.mock import patch
+import pathlib, sys, threading
 
 sys.path.insert(0, sys.argv[1])
 import atom_hf, torch
+from atom_hf.engine import thread_pool
 
-QUOTA, exists, read = "/sys/fs/cgroup/cpu.max", os.path.exists, open
-def with_quota(path, *rest, **more):
-    return io.StringIO("100000 100000") if path == QUOTA else read(path, *rest, **more)
-with patch("os.path.exists", lambda path: path == QUOTA or exists(path)):
-    with patch("builtins.open", with_quota):
-        from atom_hf.engine import thread_pool
-
+thread_pool.CGROUP = pathlib.Path(sys.argv[1])
+(thread_pool.CGROUP / "cpu.max").write_text("100000 100000")
+thread_pool.THREAD_POOL.__init__()
 assert thread_pool.__file__.startswith(sys.argv[1])
 torch.set_num_threads(4)
 model, tokenizer = atom_hf.load(sys.argv[2])
@@ -190,4 +186,4 @@ def test_an_unwritable_install_with_a_quota_of_one_cpu(tiny, standard, tmp_path)
     (site / "atom_hf" / "engine" / "__pycache__").touch()  # which stops even root's writes
     env = {"NUMBA_CACHE_DIR": "", "XDG_CACHE_HOME": os.fspath(tmp_path / "cache")}
     assert python("-c", CONFINED, site, standard, env=env).stdout == write(*tiny)
-    assert list((tmp_path / "cache" / "numba").rglob("*.nbc"))
+    assert list((tmp_path / "cache" / "numba").glob("kernels-*.bin"))

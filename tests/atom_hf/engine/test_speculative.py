@@ -1,18 +1,22 @@
 """Speculative decoding changes the speed, and not a bit of the result."""
 
 import copy
+import random
 
 import numpy as np
 import pytest
 
 from atom_hf.engine.batch import Batch
+from atom_hf.engine.request import Request
 from atom_hf.engine.speculative import DRAFT_LENGTHS, WARMUP_TOKENS, DraftLengthTuner
+from atom_hf.modeling.sampling import Sampling
+from benchmarks.accuracy import engine_of
 from tests.support import through_torch
 
 
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
-    monkeypatch.setattr("atom_hf.engine.speculative.MIN_WEIGHT_BYTES", 0)
+    monkeypatch.setattr("atom_hf.engine.weights.SPECULATE_FROM", 0)
 
 
 def in_fp32(model):
@@ -78,9 +82,10 @@ def test_a_rows_logits_do_not_depend_on_its_batch(mini, rows):
 def test_most_draft_tokens_are_accepted(mini, monkeypatch):
     model = in_fp32(mini[0])
     passes, forward = [], Batch.forward
-    monkeypatch.setattr(DraftLengthTuner, "choose", lambda self, left: 3)
+    monkeypatch.setattr(DraftLengthTuner, "choose", lambda self, left: min(3, left - 1))
     monkeypatch.setattr(Batch, "forward", lambda self: passes.append(1) or forward(self))
-    model.generate_text(mini[1], "Tom saw", seed=0, min_new_tokens=200, max_new_tokens=200)
+    request = Request(mini[1].encode("Tom saw"), Sampling(200, top_k=40), random.Random(0))
+    engine_of(model).submit(request).result()
     assert 50 <= len(passes) < 70
 
 

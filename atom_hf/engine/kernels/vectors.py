@@ -9,11 +9,12 @@ from numba import types
 from numba.core.datamodel import DataModelManager
 from numba.extending import models, overload, register_model
 
-from atom_hf.engine.intrinsics import F32, I8, I32, call, primitive, read, write
+from atom_hf.engine.kernels.intrinsics import F32, I8, I16, I32, call, primitive, read, write
 from atom_hf.engine.layout import PANEL
 
 FLOATS, WORDS, BYTES = (ir.VectorType(kind, PANEL) for kind in (F32, I32, I8))
 PAIRS = ir.VectorType(I32, PANEL // 2)  # of bf16
+VECTOR = 4 * PANEL  # bytes
 HIGH = -(2**16)
 FUSED = ("contract",)
 
@@ -67,6 +68,11 @@ def _integers(builder: ir.IRBuilder, whole: ir.Value) -> ir.Value:
     return builder.fptosi(whole, WORDS)
 
 
+def magnitude(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+    return call(builder, f"llvm.fabs.v{PANEL}f32", FLOATS, vector)
+
+
+absolute = primitive(Vector, Vector)(magnitude)
 splat = primitive(Vector, Float)(broadcast)
 maximum = primitive(Vector, Vector, Vector)(_maximum)
 load = primitive(Vector, Integer)(lambda builder, address: read(builder, FLOATS, address))
@@ -152,7 +158,25 @@ def nearest_bfloat16(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
     return builder.bitcast(builder.and_(bits, WORDS(HIGH)), FLOATS)
 
 
+@primitive(Vector, Vector)
+def ceil_bfloat16(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+    """Rounds away from zero."""
+    bits = builder.add(builder.bitcast(vector, WORDS), WORDS(0xFFFF))
+    return builder.bitcast(builder.and_(bits, WORDS(HIGH)), FLOATS)
+
+
+@primitive(Vector, Integer)
+def load_bfloat16(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
+    bits = builder.zext(read(builder, ir.VectorType(I16, PANEL), address), WORDS)
+    return builder.bitcast(builder.shl(bits, WORDS(16)), FLOATS)
+
+
+def paired(builder: ir.IRBuilder, bfloats: ir.Value) -> ir.Value:
+    """The inverse of `widen`."""
+    low, high = _halved(builder, builder.bitcast(bfloats, WORDS))
+    return builder.or_(builder.lshr(low, PAIRS(16)), high)
+
+
 @primitive(types.void, Integer, Vector)
 def store_pairs(builder: ir.IRBuilder, address: ir.Value, bfloats: ir.Value) -> None:
-    low, high = _halved(builder, builder.bitcast(bfloats, WORDS))
-    write(builder, builder.or_(builder.lshr(low, PAIRS(16)), high), address)
+    write(builder, paired(builder, bfloats), address)

@@ -13,9 +13,10 @@ from numba.core.base import BaseContext
 from numba.core.typing import Signature
 from numba.extending import intrinsic, register_jitable
 
-from atom_hf.engine.layout import JOB, SEGMENT, STEP
+from atom_hf.engine.layout import JOB, SEGMENT, SEQUENCE, STEP
 
 I8, I16, I32, I64, F32 = *map(ir.IntType, (8, 16, 32, 64)), ir.FloatType()
+KERNEL_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}  # never raise or allocate
 Function = TypeVar("Function", bound=Callable[..., object])
 Emitter = Callable[..., ir.Value | None]
 Intrinsic = Any  # only compiled code can call one, and Numba types its arguments
@@ -23,7 +24,7 @@ Intrinsic = Any  # only compiled code can call one, and Numba types its argument
 
 def kernel(function: Function) -> Function:
     """Lets compiled code call the function. Nothing in it is bounds-checked."""
-    return register_jitable(error_model="numpy", _nrt=False)(function)
+    return register_jitable(**KERNEL_OPTIONS)(function)
 
 
 def primitive(result: types.Type, *arguments: types.Type) -> Callable[[Emitter], Intrinsic]:
@@ -83,7 +84,8 @@ floats = _pointer(types.CPointer(types.float32), F32)
 halves = _pointer(types.CPointer(types.uint16), I16)
 words = _pointer(types.CPointer(types.int32), I32)
 longs = _pointer(types.CPointer(types.int64), I64)
-job_at, segment_at, step_at = map(_record, (JOB, SEGMENT, STEP))
+doubles = _pointer(types.CPointer(types.float64), ir.DoubleType())
+job_at, segment_at, sequence_at, step_at = map(_record, (JOB, SEGMENT, SEQUENCE, STEP))
 
 
 @primitive(types.float32, types.int32)
@@ -108,6 +110,11 @@ def store_release(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> 
 @primitive(types.void, types.int64, types.int64)
 def fetch_add(builder: ir.IRBuilder, address: ir.Value, amount: ir.Value) -> None:
     builder.atomic_rmw("add", _counter(builder, address), amount, "release")
+
+
+@primitive(types.void, types.int64, types.int64)
+def fetch_max(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> None:
+    builder.atomic_rmw("max", _counter(builder, address), value, "release")
 
 
 @primitive(types.boolean, types.int64, types.int64, types.int64)

@@ -11,8 +11,8 @@ from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 
-from atom_hf.engine.compression import BLOCK, BLOCK_BYTES, add_outliers, decompress, emit_decompress
-from atom_hf.engine.intrinsics import (
+from atom_hf.engine.kernels.compression import add_outliers, decompress, emit_decompress
+from atom_hf.engine.kernels.intrinsics import (
     F32,
     I8,
     I16,
@@ -25,8 +25,11 @@ from atom_hf.engine.intrinsics import (
     read,
     write,
 )
+from atom_hf.engine.kernels.vectors import FLOATS, FUSED, PAIRS, broadcast, joined, widen
 from atom_hf.engine.layout import (
     BFLOAT16,
+    BLOCK,
+    BLOCK_BYTES,
     COMPRESSED,
     FLOAT32,
     GROUP,
@@ -35,7 +38,6 @@ from atom_hf.engine.layout import (
     PANEL_GROUP_BYTES,
     ROW_GROUP_BYTES,
 )
-from atom_hf.engine.vectors import FLOATS, FUSED, PAIRS, broadcast, joined, widen
 
 _, CPU_NAME, _features = cpu_target.target_context.codegen().magic_tuple()
 FEATURES = set(_features.split(","))

@@ -4,23 +4,10 @@ import math
 
 import numpy as np
 
-from atom_hf.engine.gemm import PREFETCH_DISTANCE, multiply, multiply_compressed
-from atom_hf.engine.intrinsics import floats, kernel, segment_at, words
-from atom_hf.engine.layout import (
-    ADD,
-    COMPRESSED,
-    DIGEST_WORDS,
-    GATE,
-    GROUP,
-    HIDDEN,
-    INPUTS,
-    INT8,
-    LOGITS,
-    PANEL,
-    ROW_GROUP_BYTES,
-    SEGMENT,
-)
-from atom_hf.engine.vectors import (
+from atom_hf.engine.kernels.gemm import PREFETCH_DISTANCE, multiply, multiply_compressed
+from atom_hf.engine.kernels.intrinsics import floats, halves, kernel, segment_at, sequence_at, words
+from atom_hf.engine.kernels.vectors import (
+    VECTOR,
     VectorType,
     exp,
     load,
@@ -32,8 +19,22 @@ from atom_hf.engine.vectors import (
     store,
     store_int8,
 )
+from atom_hf.engine.layout import (
+    ADD,
+    COMPRESSED,
+    DIGEST_WORDS,
+    FLOAT32,
+    GATE,
+    GROUP,
+    HIDDEN,
+    INPUTS,
+    INT8,
+    LOGITS,
+    PANEL,
+    ROW_GROUP_BYTES,
+    SEGMENT,
+)
 
-VECTOR = 4 * PANEL  # bytes
 SEGMENT_BYTES = SEGMENT.itemsize
 
 
@@ -43,20 +44,51 @@ def row_of(job: np.record, buffer: int, row: int) -> int:
 
 
 @kernel
+def segment_of(job: np.record, index: int) -> np.record:
+    return segment_at(job.segments + index * SEGMENT_BYTES)
+
+
+@kernel
+def row_count(job: np.record, step: np.record) -> int:
+    return job.output_count if step.outputs_only else job.row_count
+
+
+@kernel
 def copy(source: int, target: int, count: int) -> None:
     for index in range(count):
         floats(target)[index] = floats(source)[index]
 
 
 @kernel
+def read_floats(source: int, source_format: int, first: int, count: int, target: int) -> None:
+    """Copies `count` values of an fp32 or bf16 array, from the one at `first`, as fp32."""
+    if source_format == FLOAT32:
+        copy(source + 4 * first, target, count)
+    else:
+        for index in range(count):
+            words(target)[index] = np.int32(halves(source)[first + index]) << 16
+
+
+@kernel
 def embed(job: np.record, step: np.record, begin: int, end: int) -> None:
     """Units are segments."""
     for index in range(begin, end):
-        segment = segment_at(job.segments + index * SEGMENT_BYTES)
+        segment = segment_of(job, index)
         for offset in range(segment.count):
-            token = words(segment.tokens)[segment.start + offset]
-            target = row_of(job, HIDDEN, segment.row + offset)
-            copy(step.weights + 4 * token * step.in_features, target, step.in_features)
+            token = words(sequence_at(segment.sequence).tokens)[segment.start + offset]
+            target, width = row_of(job, HIDDEN, segment.row + offset), step.in_features
+            read_floats(step.weights, step.format, token * width, width, target)
+
+
+@kernel
+def gather(job: np.record, step: np.record) -> None:
+    """Moves the rows that give logits to the front."""
+    for index in range(job.segment_count):
+        segment = segment_of(job, index)
+        first = segment.row + segment.count - segment.outputs
+        for offset in range(segment.outputs):
+            target = row_of(job, HIDDEN, segment.output_row + offset)
+            copy(row_of(job, HIDDEN, first + offset), target, step.in_features)
 
 
 @kernel
@@ -94,7 +126,7 @@ def _quantise(values: VectorType, group: int) -> None:
 def project(job: np.record, step: np.record, begin: int, end: int, scratch: int) -> None:
     """Units are panels or, in a gated step, pairs of a gate and an up panel, for SwiGLU."""
     weight_format, in_features, size = step.format, step.in_features, step.panel_bytes
-    rows, stride = job.row_count, 4 * job.stride
+    rows, stride = row_count(job, step), 4 * job.stride
     inputs, target, target_stride = row_of(job, INPUTS, 0), row_of(job, step.target, 0), stride
     if step.target == LOGITS:
         target, target_stride = job.logits, 4 * job.logit_stride

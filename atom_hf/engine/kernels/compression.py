@@ -14,56 +14,76 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from atom_hf.engine.intrinsics import floats, kernel, primitive, read, words
-from atom_hf.engine.layout import PANEL, padded, paired
-from atom_hf.engine.vectors import PAIRS, Vector, load, store_pairs, widen
+from atom_hf.engine.kernels.intrinsics import floats, kernel, primitive, read, words, write
+from atom_hf.engine.kernels.vectors import (
+    FLOATS,
+    PAIRS,
+    VECTOR,
+    Vector,
+    absolute,
+    load,
+    magnitude,
+    maximum,
+    paired,
+    reduce_max,
+    splat,
+    store,
+    store_pairs,
+    widen,
+)
+from atom_hf.engine.layout import BLOCK, BLOCK_BYTES, PANEL
 
-BLOCK, BLOCK_BYTES = 4, 6 * PANEL  # inputs
 LEAST = 2.0**-15
-SIGN, EXPONENT, KEPT, FIXED = 0x8000, 0x7F80, 0x87FF, 0x3800  # bits of a bf16
-MANTISSA_BITS = 7
+SIGN, KEPT, FIXED = 0x8000, 0x87FF, 0x3800  # bits of a bf16
+EXPONENT = 0x7F800000  # bits of an fp32
+LEAST_SCALE = 2.0**-111  # so that no stand-in is denormal
 # For each piece of a block's fourth weight: the weight that carries it, its shift, and its mask.
 PIECES = ((0, 11, 0x000F), (1, 7, 0x00F0), (2, 3, 0x0700), (2, -1, SIGN))
 BOTH = 0x10001  # repeats a mask for each half of a word
 
 
-def compressed_bytes(in_features: int) -> int:
-    """A panel's size. It has room for one outlier in 500 weights, several times the usual."""
-    return padded(in_features // BLOCK * BLOCK_BYTES + 4 * PANEL + in_features // 2 + 8, 64)
-
-
-def compress(panels: np.ndarray, columns: int) -> np.ndarray | None:
-    """[panels, PANEL, in_features] floats as bytes. None if outliers abound, as after pruning."""
-    count, _, in_features = panels.shape
-    bits = (panels.view(np.uint32) >> 16).astype(np.uint16)
-    magnitudes = (bits & (SIGN - 1)).view(np.int16)
-    peaks = magnitudes.max(2, keepdims=True)
-    # No stand-in is denormal, and an output of zeros gets them from its scale.
-    scale_bits = np.maximum(peaks & EXPONENT, 16 << MANTISSA_BITS) * (peaks > 0)
-    floors = scale_bits - (15 << MANTISSA_BITS)
-    is_outlier = magnitudes < floors
-    is_outlier[..., columns:] = False  # padding, which meets inputs of zero
-    places = np.flatnonzero(is_outlier)
-    panel, output, source = np.unravel_index(places, is_outlier.shape)
-    rank = np.arange(len(panel)) - np.searchsorted(panel, panel)  # within its panel
-
-    data = np.zeros((count, compressed_bytes(in_features) // 4), np.uint32)
-    body_words = in_features // BLOCK * BLOCK_BYTES // 4
-    body, scales, outliers = np.split(data, [body_words, body_words + PANEL], 1)
-    if 2 * rank.max(initial=0) + 2 >= outliers.shape[1]:
-        return None
-    outliers[panel, 2 * rank] = source * PANEL + output + 1
-    outliers[panel, 2 * rank + 1] = panels[panel, output, source].view(np.uint32)
-    scales[:] = scale_bits[..., 0].astype(np.uint32) << 16
-
-    codes = ((magnitudes - floors).view(np.uint16) & (KEPT - SIGN)) | (bits & SIGN)
-    codes.flat[places] = 0
-    pairs = paired(codes).reshape(count, -1, BLOCK, PANEL // 2).transpose(2, 0, 1, 3).copy()
+@primitive(types.void, types.int64, types.int64, Vector)
+def _compress_block(
+    builder: ir.IRBuilder, block: ir.Value, source: ir.Value, scales: ir.Value
+) -> None:
+    codes = []
+    for index in range(BLOCK):
+        scaled = builder.fdiv(read(builder, FLOATS, source, index * VECTOR), scales)
+        is_usual = builder.fcmp_ordered(">=", magnitude(builder, scaled), FLOATS(LEAST))
+        pairs = paired(builder, builder.select(is_usual, scaled, FLOATS(None)))
+        codes.append(builder.and_(pairs, PAIRS(KEPT * BOTH)))
     for carrier, shift, mask in PIECES:
-        piece = pairs[3] & (mask * BOTH)
-        pairs[carrier] |= piece << shift if shift > 0 else piece >> -shift
-    body[:] = pairs[:3].transpose(1, 2, 0, 3).reshape(count, -1)
-    return data.view(np.uint8)
+        move = builder.shl if shift > 0 else builder.lshr
+        piece = move(builder.and_(codes[-1], PAIRS(mask * BOTH)), PAIRS(abs(shift)))
+        codes[carrier] = builder.or_(codes[carrier], piece)
+    for index, pairs in enumerate(codes[:-1]):
+        write(builder, pairs, block, index * 2 * PANEL)
+
+
+@kernel
+def compress(source: int, in_features: int, columns: int, panel: int, size: int) -> bool:
+    """Writes an fp32 panel of bf16 values. False if outliers abound, as after pruning."""
+    scales, peaks = panel + in_features // BLOCK * BLOCK_BYTES, splat(0.0)
+    for index in range(in_features):
+        peaks = maximum(peaks, absolute(load(source + index * VECTOR)))
+    store(scales, peaks)
+    for output in range(PANEL):
+        if floats(scales)[output]:  # an output of zeros gets them from its scale
+            words(scales)[output] &= EXPONENT
+            floats(scales)[output] = max(floats(scales)[output], LEAST_SCALE)
+    for block in range(in_features // BLOCK):
+        _compress_block(panel + block * BLOCK_BYTES, source + block * BLOCK * VECTOR, load(scales))
+    entry, floors = scales + VECTOR, load(scales) * splat(LEAST)
+    for index in range(columns):  # the padding meets inputs of zero
+        if reduce_max(floors - absolute(load(source + index * VECTOR))) > 0:
+            for place in range(index * PANEL, (index + 1) * PANEL):
+                if abs(floats(source)[place]) < floats(scales)[place % PANEL] * LEAST:
+                    if entry + 12 > panel + size:
+                        return False
+                    words(entry)[0], floats(entry)[1] = place + 1, floats(source)[place]
+                    entry += 8
+    words(entry)[0] = 0
+    return True
 
 
 def emit_decompress(builder: ir.IRBuilder, block: ir.Value) -> list[ir.Value]:
