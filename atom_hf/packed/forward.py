@@ -42,7 +42,8 @@ class PackedForward:
         # Half a layer at a time: every layer shares the two graphs, so they compile in seconds.
         self.training_halves = tuple(map(_compile, _HALVES)) if compiled else _HALVES
         self.graphed_loss = None
-        if graphed and not recompute and _can_capture(model):
+        has_kernel = has_varlen_kernel(model.device, model.config.head_dim)
+        if graphed and has_kernel and has_static_rope(model) and not recompute:
             trained = [weight for weight in model.parameters() if weight.requires_grad]
             self.graphed_loss = GraphedLoss(self.summed_loss, trained)
 
@@ -72,10 +73,7 @@ class PackedForward:
         """What the head sees at the wanted tokens: [wanted, hidden_size]."""
         decoder, (ids, positions, _, wanted, *_) = self.model.model, batch.tensors
         hidden = self._embed(ids)
-        cos, sin = decoder.rotary_emb(hidden, positions[None])
-        # [tokens, 1, head_dim / 2]: the library repeats each angle for the other half.
-        half = cos.shape[-1] // 2
-        cos, sin = cos[0, :, None, :half].contiguous(), sin[0, :, None, :half].contiguous()
+        cos, sin = rope_angles(self.model, hidden, positions)
         layers = decoder.layers[: self.model.config.num_hidden_layers]
         # Nothing reads the last layer's output at the other tokens, so most of that layer skips
         # them, where they are enough to repay the copy.
@@ -115,13 +113,21 @@ class PackedForward:
         return after(layer, hidden, attended)
 
 
-def _can_capture(model: LlamaForCausalLM) -> bool:
-    # These kinds of RoPE ask the device for the longest position.
-    is_rope_dynamic = model.model.rotary_emb.rope_type in ("dynamic", "longrope")
-    return has_varlen_kernel(model.device, model.config.head_dim) and not is_rope_dynamic
+def has_static_rope(model: LlamaForCausalLM) -> bool:
+    """The other kinds ask the device for the longest position, which a CUDA graph cannot do."""
+    return model.model.rotary_emb.rope_type not in ("dynamic", "longrope")
 
 
-def _before_attention(
+def rope_angles(
+    model: LlamaForCausalLM, hidden: Tensor, positions: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Their cosines and sines: [tokens, 1, head_dim / 2]. The library repeats each one."""
+    cos, sin = model.model.rotary_emb(hidden, positions[None])
+    half = cos.shape[-1] // 2
+    return cos[0, :, None, :half].contiguous(), sin[0, :, None, :half].contiguous()
+
+
+def before_attention(
     layer: LlamaDecoderLayer, hidden: Tensor, cos: Tensor, sin: Tensor
 ) -> tuple[Tensor, ...]:
     attention = layer.self_attn
@@ -133,7 +139,7 @@ def _before_attention(
     return _apply_rope(query, cos, sin), _apply_rope(key, cos, sin), value
 
 
-def _after_attention(layer: LlamaDecoderLayer, hidden: Tensor, attended: Tensor) -> Tensor:
+def after_attention(layer: LlamaDecoderLayer, hidden: Tensor, attended: Tensor) -> Tensor:
     hidden = hidden + layer.self_attn.o_proj(attended)
     return hidden + layer.mlp(_normalise(layer.post_attention_layernorm, hidden))
 
@@ -157,7 +163,7 @@ def _apply_rope(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([half.to(heads.dtype) for half in halves], -1)
 
 
-_HALVES: tuple[Callable[..., Any], ...] = _before_attention, _after_attention
+_HALVES: tuple[Callable[..., Any], ...] = before_attention, after_attention
 
 
 def _compile(function: Callable[..., T]) -> Callable[..., T]:
