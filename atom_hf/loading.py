@@ -1,27 +1,28 @@
 """`atom_hf.load`: a model and its tokenizer, from wherever and however they are stored."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import LlamaForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
+import transformers as hf
+from transformers import PreTrainedModel, PreTrainedTokenizerFast
 from transformers.utils.logging import set_tqdm_hook
 
 from atom_hf import prompt_formats
+from atom_hf.devices import choose_device
 from atom_hf.formats import adapters
 from atom_hf.formats.configs import ModelFolder
 from atom_hf.formats.foreign import load_folder
+from atom_hf.formats.recorded_prompts import infer_prompt_format
 from atom_hf.formats.sources import BUNDLED, HUB_OPTIONS, locate, set_name
 from atom_hf.formats.tokenizer_files import load_tokenizer, read_tokenizer
 from atom_hf.memory import require_memory
 from atom_hf.modeling.errors import AtomError
-from atom_hf.modeling.modeling_atom import AtomForCausalLM
+from atom_hf.modeling.modeling_atom import AtomForCausalLM, EngineGenerationMixin
 from atom_hf.modeling.prompts import check_vocabulary
 from atom_hf.modeling.strict_loading import read_json
-from atom_hf.run_record import read_record
 
 # Files by which a folder loads as a model, whoever wrote them.
 MODEL_FILES = (
@@ -39,21 +40,48 @@ MODEL_FILES = (
 )
 
 
+class LlamaForCausalLM(EngineGenerationMixin, hf.LlamaForCausalLM):
+    """A stock Llama whose `generate` uses the engine. It has the name that a save records."""
+
+
 def load(
-    source: str | Path = BUNDLED, **options: Any
+    source: str | Path = BUNDLED, *, device: str | torch.device | None = None, **options: Any
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerFast]:
     """Returns (model, tokenizer) for an Atom, a Llama or a LoRA adapter, in a folder or on the hub.
 
-    Options go to `from_pretrained`; `dtype` is float32 unless given. No code in the source is run.
+    The model is on the CPU unless `device` names another; "auto" is a GPU if there is one. Other
+    options go to `from_pretrained`; `dtype` is float32 unless given. No code in the source is run.
     """
+    if device is not None and options.get("device_map"):
+        raise AtomError("Pass device or device_map, not both.")
+    target = None if device is None else choose_device(device)
     hub = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
-    with without_progress_bars():
-        return _load(source, Path(locate(source, **hub)), hub, {"dtype": torch.float32} | options)
+    model, tokenizer = _load(source, Path(locate(source, **hub)), hub, options)
+    return (model if target is None else model.to(target)), tokenizer
 
 
+def load_merged(
+    source: str | Path, folder: Path, device: str
+) -> tuple[PreTrainedModel, PreTrainedTokenizerFast]:
+    """From where `locate` found it, with any adapter merged for the fast decoders."""
+    model, tokenizer = _load(source, folder, {}, {})
+    return adapters.merge_adapter(model).to(device), tokenizer
+
+
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    earlier = set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+    try:
+        yield
+    finally:
+        set_tqdm_hook(earlier)
+
+
+@without_progress_bars()
 def _load(
     source: str | Path, folder: Path, hub: dict[str, Any], options: dict[str, Any]
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerFast]:
+    options = {"dtype": torch.float32} | options
     if (folder / "adapter_config.json").exists():
         adapter = read_json(folder / "adapter_config.json")
         base = adapters.find_base(folder, adapter)
@@ -68,9 +96,8 @@ def _load(
     else:
         stored = ModelFolder.open(folder)
         if not options.get("device_map"):
-            parameters = sum(map(math.prod, stored.shapes.values()))
             bytes_each = getattr(options["dtype"], "itemsize", 2)
-            require_memory(parameters, bytes_each, "Loading", "Use a smaller model.")
+            require_memory(stored.parameters, bytes_each, "Loading", "Use a smaller model.")
         if stored.is_stock and stored.config["model_type"] == "llama":
             from_pretrained = LlamaForCausalLM.from_pretrained
         else:  # the stock method, since Atom's own would locate and open the folder again
@@ -80,36 +107,5 @@ def _load(
         set_name(source, model, model.config, tokenizer)
     check_vocabulary(model.config, tokenizer)
     if prompt_formats.KEY not in tokenizer.init_kwargs:
-        _infer_prompt_format(tokenizer, adapters.run_folder_of(folder))
+        infer_prompt_format(tokenizer, folder)
     return model, tokenizer
-
-
-def _infer_prompt_format(tokenizer: PreTrainedTokenizerFast, folder: Path) -> None:
-    """A run of format 1 recorded no prompt format, but it counted the kinds of its examples."""
-    try:
-        run = read_record(folder)
-    except AtomError:  # the model is whole without it
-        return
-    if not run or run["format"] != 1:
-        return
-    kinds = {kind for item in run["data"] if item["role"] == "train" for kind in item["counts"]}
-    template = tokenizer.get_chat_template() if tokenizer.chat_template else None
-    if "chat" in kinds:
-        prompt_formats.record_prompt_format(tokenizer, "chat", template)
-    elif "story" in kinds:
-        prompt_formats.record_prompt_format(tokenizer, "story", template)
-    elif "completion" in kinds:
-        bare = prompt_formats.bare_template(tokenizer)
-        prompt_formats.record_prompt_format(tokenizer, "prompt", bare)
-    else:  # that format gave the story template to every Atom that had no other
-        unseen = template and prompt_formats.is_story_template(template)
-        prompt_formats.record_prompt_format(tokenizer, "raw", None if unseen else template)
-
-
-@contextmanager
-def without_progress_bars() -> Iterator[None]:
-    earlier = set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
-    try:
-        yield
-    finally:
-        set_tqdm_hook(earlier)

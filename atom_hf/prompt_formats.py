@@ -8,7 +8,7 @@ from atom_hf.modeling.prompts import REPLY, RESPONSE, STORY, leading_ids
 from atom_hf.modeling.prompts import chat_template as headed_template
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerFast
+    from atom_hf.modeling.interfaces import TextTokenizer
 
 # "raw" continues text. "prompt" answers a bare prompt, with at most a separator after it.
 PromptFormat = Literal["raw", "prompt", "chat", "story"]
@@ -17,7 +17,7 @@ SEPARATOR = "\t"  # one token in any vocabulary and, unlike a line break, seldom
 UNMARKED_REPLY = "{% if message.role == 'assistant' %}{{ message.content + eos_token }}"
 
 
-def prompt_format(tokenizer: PreTrainedTokenizerFast) -> PromptFormat:
+def prompt_format(tokenizer: TextTokenizer) -> PromptFormat:
     """As recorded or, for a model that was trained elsewhere, as its chat template suggests."""
     if (recorded := tokenizer.init_kwargs.get(KEY)) in get_args(PromptFormat):
         return recorded
@@ -27,14 +27,14 @@ def prompt_format(tokenizer: PreTrainedTokenizerFast) -> PromptFormat:
 
 
 def record_prompt_format(
-    tokenizer: PreTrainedTokenizerFast, trained: PromptFormat, template: str | None
+    tokenizer: TextTokenizer, trained: PromptFormat, template: str | None
 ) -> None:
     tokenizer.init_kwargs[KEY] = trained
     if not tokenizer.chat_template or template != tokenizer.get_chat_template():
         tokenizer.chat_template = template
 
 
-def chat_template_of(tokenizer: PreTrainedTokenizerFast) -> str:
+def chat_template_of(tokenizer: TextTokenizer) -> str:
     """The template that prompts the model as it was trained. Every export uses this one."""
     if prompt_format(tokenizer) == "raw" or not tokenizer.chat_template:
         return bare_template(tokenizer)
@@ -46,7 +46,7 @@ def with_reply_marks(template: str) -> str:
     return template.replace(UNMARKED_REPLY, REPLY)
 
 
-def own_template(tokenizer: PreTrainedTokenizerFast) -> str | None:
+def own_template(tokenizer: TextTokenizer) -> str | None:
     """The tokenizer's chat template, unless it only frames a story or a bare prompt."""
     template = str(tokenizer.get_chat_template()) if tokenizer.chat_template else None
     is_bare = template in (bare_template(tokenizer), bare_template(tokenizer, SEPARATOR))
@@ -57,16 +57,16 @@ def is_story_template(template: str) -> bool:
     return repr(STORY) in template
 
 
-def story_template(tokenizer: PreTrainedTokenizerFast) -> str:
+def story_template(tokenizer: TextTokenizer) -> str:
     return _bos_prefix(tokenizer) + headed_template(STORY)
 
 
-def instruction_template(tokenizer: PreTrainedTokenizerFast) -> str:
+def instruction_template(tokenizer: TextTokenizer) -> str:
     """For conversations, where the model has no template of its own."""
     return _bos_prefix(tokenizer) + headed_template(RESPONSE)
 
 
-def bare_template(tokenizer: PreTrainedTokenizerFast, separator: str = "") -> str:
+def bare_template(tokenizer: TextTokenizer, separator: str = "") -> str:
     """Each prompt as it is written, and then the separator."""
     return _bos_prefix(tokenizer) + (
         f"{{% for message in messages %}}{REPLY}"
@@ -76,7 +76,7 @@ def bare_template(tokenizer: PreTrainedTokenizerFast, separator: str = "") -> st
     )
 
 
-def _bos_prefix(tokenizer: PreTrainedTokenizerFast) -> str:
+def _bos_prefix(tokenizer: TextTokenizer) -> str:
     """`apply_chat_template` adds no BOS token, so the template writes the one that others get."""
     tokens = tokenizer.convert_ids_to_tokens(leading_ids(tokenizer))
     return "".join(f"{{{{ {token!r} }}}}" for token in tokens)

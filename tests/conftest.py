@@ -1,3 +1,4 @@
+import copy
 import os
 import shutil
 import socket
@@ -10,6 +11,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or TRL reports each trainer to t
 import pytest
 from huggingface_hub import constants, hf_api
 from hypothesis import HealthCheck, settings
+from transformers import LlamaConfig, LlamaForCausalLM
 
 import atom_hf
 from atom_hf.cli import main
@@ -69,6 +71,21 @@ def smollm2(real_data):
 def tiny():
     """A trained model with a context of 64 and a byte-level vocabulary of 384."""
     return atom_hf.load(PUBLISHED)
+
+
+@pytest.fixture(scope="session")
+def as_stock():
+    """Copies a model into transformers' own class, whose `generate` is a reference for ours."""
+
+    def convert(model):
+        config = model.config.to_dict()
+        config = {key: config[key] for key in config.keys() - {"model_type", "auto_map"}}
+        stock = LlamaForCausalLM(LlamaConfig(**config)).eval()
+        stock.load_state_dict(model.state_dict())
+        stock.generation_config = copy.deepcopy(model.generation_config)
+        return stock
+
+    return convert
 
 
 @pytest.fixture

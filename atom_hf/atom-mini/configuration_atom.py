@@ -25,6 +25,11 @@ PUBLISHED_KEYS = {
 }
 
 
+def is_published(config: dict[str, Any]) -> bool:
+    """Whether it is spelled as on the Atom card."""
+    return "hidden_size" not in config and config.keys() >= PUBLISHED_KEYS.keys()
+
+
 class AtomConfig(LlamaConfig):
     """A Llama configuration whose defaults are the 29M-parameter Atom."""
 

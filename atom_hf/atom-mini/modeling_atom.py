@@ -1,6 +1,7 @@
 """Atom: Llama's layers and tensor names, with strict loading and text generation."""
 
 from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,14 +15,28 @@ from transformers import (
 from transformers.utils import ModelOutput
 
 # From a folder, older versions of transformers copy only the files that this one imports itself.
+from .completer import Completer  # noqa: F401
+from .completion import Completion  # noqa: F401
 from .configuration_atom import AtomConfig
 from .decoding import Row  # noqa: F401
 from .errors import AtomError  # noqa: F401
-from .generation import generate_text, stream_text
+from .generation import generate_text, plugin, stream_text
+from .interfaces import Request  # noqa: F401
 from .logits_processors import Processor  # noqa: F401
 from .prompts import story_prompt
 from .sampling import listed
 from .strict_loading import load_strictly
+
+
+class EngineGenerationMixin:
+    """Has `generate` use the CPU engine of the atom-hf package, if that is installed and able."""
+
+    @wraps(LlamaForCausalLM.generate)
+    def generate(self, *arguments: Any, **options: Any) -> Any:
+        stock = super().generate  # type: ignore[misc]
+        if installed := plugin():
+            return installed.generate(self, stock, *arguments, **options)
+        return stock(*arguments, **options)
 
 
 class AtomModel(LlamaModel):
@@ -37,7 +52,7 @@ class AtomModel(LlamaModel):
         return load_strictly(super().from_pretrained, pretrained_model_name_or_path, **options)
 
 
-class AtomForCausalLM(LlamaForCausalLM):
+class AtomForCausalLM(EngineGenerationMixin, LlamaForCausalLM):
     """An Atom or Horizon language model."""
 
     config: AtomConfig

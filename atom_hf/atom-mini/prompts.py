@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
-
-from jinja2 import TemplateError
+from typing import TYPE_CHECKING, Any
 
 from .errors import AtomError
+from .sampling import listed
 
 if TYPE_CHECKING:
-    from transformers import LlamaConfig, PreTrainedTokenizerFast
+    from .interfaces import LanguageModel, TextTokenizer
 
 INSTRUCTION = "### Instruction:\n"
 STORY = "\n### Story:\n"
@@ -51,10 +50,17 @@ def chat_template(heading: str) -> str:
     )
 
 
-def leading_ids(tokenizer: PreTrainedTokenizerFast) -> list[int]:
+def leading_ids(tokenizer: TextTokenizer) -> list[int]:
     """The ids that the tokenizer puts before any text, such as a BOS token."""
-    encoded = tokenizer("a", return_special_tokens_mask=True)
-    return list(encoded["input_ids"][: encoded["special_tokens_mask"].index(0)])
+    ids, text = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
+    return ids[: ids.index(text[0])] if text else []
+
+
+def end_tokens(model: LanguageModel, tokenizer: TextTokenizer) -> list[int]:
+    ids = listed(tokenizer.eos_token_id) + listed(model.generation_config.eos_token_id)
+    if not ids:
+        raise AtomError("Neither the tokenizer nor the model names an end token (eos_token).")
+    return list(dict.fromkeys(ids))
 
 
 def open_sequence(ids: list[int], leading: list[int], end_id: int) -> list[int]:
@@ -62,10 +68,12 @@ def open_sequence(ids: list[int], leading: list[int], end_id: int) -> list[int]:
     return (ids if ids[: len(leading)] == leading else leading + ids) or [end_id]
 
 
-def needs_token_healing(prompt: str, tokenizer: PreTrainedTokenizerFast) -> bool:
+def needs_token_healing(prompt: str, tokenizer: TextTokenizer) -> bool:
     """Whether it ends in a space that is no part of how the model was trained to be prompted."""
     if not prompt.endswith(" ") or tokenizer.init_kwargs.get("prompt_format") == "prompt":
         return False
+    from jinja2 import TemplateError
+
     turn = [{"role": "user", "content": "\ue000"}]
     try:
         chat = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
@@ -75,7 +83,7 @@ def needs_token_healing(prompt: str, tokenizer: PreTrainedTokenizerFast) -> bool
     return not (generation_prompt and prompt.endswith(generation_prompt))
 
 
-def check_vocabulary(config: LlamaConfig, tokenizer: PreTrainedTokenizerFast) -> None:
+def check_vocabulary(config: Any, tokenizer: TextTokenizer) -> None:
     if len(tokenizer) > config.vocab_size:
         raise AtomError(
             f"The tokenizer has {len(tokenizer):,} tokens but the model's embedding has only "

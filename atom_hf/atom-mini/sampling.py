@@ -56,9 +56,7 @@ class Sampling:
             raise AtomError(f"{name} must be {rule}, not {getattr(self, name)!r}.")
 
     @classmethod
-    def resolve(
-        cls, generation_config: GenerationConfig, given: Mapping[str, object]
-    ) -> "Sampling":
+    def resolve(cls, generation_config: GenerationConfig, given: Mapping[str, object]) -> Sampling:
         """The caller's settings, then the checkpoint's, then the defaults above."""
         names = [field.name for field in fields(cls)]
         if unknown := sorted(given.keys() - names):

@@ -13,7 +13,7 @@ from atom_hf.cli.console import log_to_console, plain_errors
 # Each command's module, and its line in `--help`.
 COMMANDS = {
     "story": ("story", "write a story that uses your words"),
-    "generate": ("generate", "continue a text"),
+    "generate": ("generate", "answer a prompt or each row of a file, or continue a text"),
     "chat": ("chat", "talk to a model"),
     "playground": ("playground", "try a model in the browser"),
     "pretrain": ("train", "train on plain text, from scratch or from weights"),

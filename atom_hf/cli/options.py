@@ -7,9 +7,11 @@ import logging
 from argparse import ArgumentParser, Namespace, _AppendAction, _SubParsersAction
 from collections import Counter
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, get_args, get_origin
 
-from atom_hf.formats.sources import BUNDLED
+from atom_hf.devices import RULE, announce_device
+from atom_hf.formats.sources import BUNDLED, locate
 from atom_hf.modeling.sampling import Sampling
 
 if TYPE_CHECKING:
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
     from atom_hf.data.sources import Source
+    from atom_hf.modeling.interfaces import LanguageModel, TextTokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -47,16 +50,24 @@ def add_model(parser: ArgumentParser) -> None:
     )
 
 
-def open_model(source: str) -> tuple[PreTrainedModel, PreTrainedTokenizerFast]:
-    """On the best device, with any adapter merged so that the CPU engine can run it."""
-    import torch
+def add_device(parser: ArgumentParser) -> None:
+    parser.add_argument("--device", help=f"cpu, cuda, cuda:1, mps, ... (default: {RULE})")
 
-    from atom_hf.formats.adapters import merge_adapter
-    from atom_hf.loading import load
 
-    model, tokenizer = load(source)
-    device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-    return merge_adapter(model).to(device), tokenizer
+def open_model(
+    source: str, device: str | None = None
+) -> tuple[PreTrainedModel, PreTrainedTokenizerFast]:
+    """A torch model, for what the CPU engine does not do."""
+    from atom_hf.loading import load_merged
+
+    return load_merged(source, Path(locate(source)), announce_device(device))
+
+
+def open_for_inference(options: Namespace) -> tuple[LanguageModel, TextTokenizer]:
+    from atom_hf.inference.loading import load_for_inference
+
+    given = vars(options)
+    return load_for_inference(options.model, given.get("device"), given.get("quantize"))
 
 
 def add_sampling(parser: ArgumentParser) -> None:

@@ -13,6 +13,7 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from atom_hf.files import digest_files
 from atom_hf.formats.configs import read_shapes
+from atom_hf.formats.sources import run_folder_of
 from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.strict_loading import read_json, refuse_mismatched_tensors, weight_files
 
@@ -24,10 +25,6 @@ EMBEDDING = re.compile(r".*\.(embed_tokens|lm_head)(\.token_adapter)?(\.base_lay
 
 def record_base(folder: Path, weights_digest: str) -> None:
     (folder / BASE_RECORD).write_text(json.dumps({"sha256": weights_digest}))
-
-
-def run_folder_of(folder: Path) -> Path:
-    return folder.resolve().parent if folder.resolve().name.startswith("checkpoint-") else folder
 
 
 def find_base(source: str | Path, adapter_config: dict[str, Any]) -> str:

@@ -1,17 +1,19 @@
 """Reads a model folder's config and tensor listing, and tells its layout from them."""
 
+import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
-from transformers import GenerationConfig
 
 from atom_hf.formats.sources import BUNDLED, BUNDLED_FOLDER, locate
-from atom_hf.modeling.configuration_atom import PUBLISHED_KEYS
 from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.strict_loading import read_json, weight_files
+
+if TYPE_CHECKING:
+    from transformers import GenerationConfig
 
 __all__ = ["BUNDLED", "BUNDLED_FOLDER", "locate"]
 
@@ -34,6 +36,10 @@ class ModelFolder:
         return cls(Path(path), config, weights, shapes)
 
     @property
+    def parameters(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
+    @property
     def is_stock(self) -> bool:
         """Whether both the config and the tensors have Llama's names."""
         return is_standard(self.config) and any(map(LLAMA_TENSOR.match, self.shapes))
@@ -49,16 +55,11 @@ def read_config(folder: str | Path) -> dict[str, Any]:
 
 def read_shapes(file: Path) -> dict[str, list[int]]:
     try:
-        with safe_open(file, "pt") as tensors:
+        with safe_open(file, "np") as tensors:
             return {name: tensors.get_slice(name).get_shape() for name in tensors.keys()}  # noqa: SIM118
     except SafetensorError as error:
         message = f"{file} is truncated or damaged ({error}). Copy or fetch it again."
         raise AtomError(message) from error
-
-
-def is_published(config: dict[str, Any]) -> bool:
-    """Whether it is spelled as on the Atom card."""
-    return "hidden_size" not in config and config.keys() >= PUBLISHED_KEYS.keys()
 
 
 def is_standard(config: dict[str, Any]) -> bool:
@@ -68,7 +69,9 @@ def is_standard(config: dict[str, Any]) -> bool:
     return known and "hidden_size" in config
 
 
-def story_generation_config(end_id: int) -> GenerationConfig:
+def story_generation_config(end_id: int) -> "GenerationConfig":
     """The sampling settings of the Atom card."""
+    from transformers import GenerationConfig
+
     settings = {"do_sample": True, "temperature": 0.7, "top_k": 50, "max_new_tokens": 400}
     return GenerationConfig(**settings, eos_token_id=end_id, pad_token_id=end_id)

@@ -12,13 +12,13 @@ from safetensors.torch import load_file
 from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedTokenizerFast
 
 from atom_hf.formats.aliases import CONFIG_KEYS, NEUTRAL
-from atom_hf.formats.configs import ModelFolder, is_published, story_generation_config
+from atom_hf.formats.configs import ModelFolder, story_generation_config
 from atom_hf.formats.options import ASSUMED, CHOICES
 from atom_hf.formats.roles import QKV, Checkpoint, WeightLayout
 from atom_hf.formats.scoring import detect_layout
 from atom_hf.formats.sources import HUB_OPTIONS, locate, set_name
 from atom_hf.formats.tokenizer_files import read_tokenizer
-from atom_hf.modeling.configuration_atom import AtomConfig
+from atom_hf.modeling.configuration_atom import AtomConfig, is_published
 from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.prompts import check_vocabulary
 from atom_hf.modeling.strict_loading import load_strictly

@@ -54,6 +54,10 @@ def locate(
     return str(download(str(source), role, subfolder, files, hub))
 
 
+def run_folder_of(folder: Path) -> Path:
+    return folder.resolve().parent if folder.resolve().name.startswith("checkpoint-") else folder
+
+
 def set_name(
     source: str | Path, *parts: PreTrainedModel | PreTrainedConfig | PreTrainedTokenizerFast
 ) -> None:

@@ -7,8 +7,9 @@ from typing import Any
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from atom_hf.formats.configs import is_published, is_standard, read_config
+from atom_hf.formats.configs import is_standard, read_config
 from atom_hf.formats.sources import TOKENIZER_FILES, locate
+from atom_hf.modeling.configuration_atom import is_published
 from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.prompts import STORY, chat_template
 from atom_hf.modeling.strict_loading import read_json

@@ -1,5 +1,7 @@
 import copy
+import itertools
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import atom_hf
 from atom_hf import AtomError
 from atom_hf.formats.tokenizer_files import wrap_tokenizer
+from atom_hf.modeling.completion import READ_AHEAD
 
 PROMPTS = ["Once upon a time", "Tom", "One day, a little bird fell out of her nest and"]
 GREEDY = {"temperature": 0, "return_full_text": False}
@@ -55,12 +58,13 @@ def test_cached_uncached_batched_and_streamed_agree(name, request):
     assert ["".join(model.stream_text(tokenizer, text, **settings)) for text in PROMPTS] == expected
 
 
-def test_repetition_penalty_matches_transformers_also_in_a_batch(mini):
+def test_repetition_penalty_matches_transformers_also_in_a_batch(mini, as_stock):
     model, tokenizer = mini
+    stock = as_stock(model)
     settings = {"repetition_penalty": 1.5, "max_new_tokens": 25}
     expected = []
     for prompt in PROMPTS:
-        ids = model.generate(**tokenizer(prompt, return_tensors="pt"), do_sample=False, **settings)
+        ids = stock.generate(**tokenizer(prompt, return_tensors="pt"), do_sample=False, **settings)
         expected.append(tokenizer.decode(ids[0], skip_special_tokens=True))
     assert model.generate_text(tokenizer, PROMPTS, temperature=0, **settings) == expected
 
@@ -109,6 +113,28 @@ def test_an_empty_prompt_starts_a_document(mini):
     assert model.generate_text(tokenizer, "", max_new_tokens=12, **GREEDY) == expected != ""
     assert model.generate_text(tokenizer, []) == []
     assert model.generate_text(tokenizer, "Hi", max_new_tokens=0) == "Hi"
+
+
+def test_an_iterator_of_prompts_is_read_only_so_far_ahead(tiny):
+    model, tokenizer = tiny
+    numbers, settings = itertools.count(), {"seed": 0, "max_new_tokens": 3}
+    texts = model.generate_text(tokenizer, (f"Day {n}" for n in numbers), **settings)
+    first = list(itertools.islice(texts, 300))
+    assert first == model.generate_text(tokenizer, [f"Day {n}" for n in range(300)], **settings)
+    assert next(numbers) <= 300 + READ_AHEAD
+
+
+def test_threads_get_the_texts_that_they_would_alone(tiny):
+    model, tokenizer = tiny
+
+    def write(seed):
+        settings = {"seed": seed, "max_new_tokens": 90, "min_new_tokens": 80, "stop": " and the"}
+        if seed % 2:
+            return "".join(model.stream_text(tokenizer, "The", **settings))
+        return model.generate_text(tokenizer, "The", **settings)
+
+    with ThreadPoolExecutor(8) as threads:
+        assert list(threads.map(write, range(24))) == list(map(write, range(24)))
 
 
 def test_a_prompt_past_the_context_keeps_its_end(tiny):

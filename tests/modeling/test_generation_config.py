@@ -6,11 +6,10 @@ from itertools import pairwise
 
 import pytest
 import torch
-from transformers import GenerationConfig, LlamaConfig, LlamaForCausalLM, WatermarkingConfig
+from transformers import GenerationConfig, WatermarkingConfig
 
 import atom_hf
 from atom_hf import AtomError
-from atom_hf.modeling import logits_processors
 from tests.support import through_torch
 
 PROMPTS = ["The dog", "One day, Tom saw a"]
@@ -63,13 +62,8 @@ FIELDS = [name for name in vars(GenerationConfig()) if not name.startswith("_")]
 
 
 @pytest.fixture
-def llama(tiny):
-    """A stock Llama with the tiny model's weights."""
-    settings = {
-        key: value for key, value in tiny[0].config.to_dict().items() if key != "model_type"
-    }
-    model = LlamaForCausalLM(LlamaConfig(**settings)).eval()
-    model.load_state_dict(tiny[0].state_dict())
+def llama(tiny, as_stock):
+    model = as_stock(tiny[0])
     model.generation_config = GenerationConfig(eos_token_id=0, max_new_tokens=LENGTH)
     return model
 
@@ -114,9 +108,13 @@ def test_each_field_gives_a_stock_llamas_greedy_text_or_is_refused_by_name(llama
         assert atom_hf.generate_text(llama, tokenizer, PROMPTS, **greedy) == expected
 
 
-def test_a_field_of_a_later_transformers_is_refused(llama, tiny, monkeypatch):
-    monkeypatch.setitem(logits_processors.LIBRARY_DEFAULTS, "top_z", None)
-    llama.generation_config.top_z = 0.5
+def test_a_field_of_a_later_transformers_is_refused(llama, tiny):
+    class LaterConfig(GenerationConfig):
+        def __init__(self, top_z=None):
+            super().__init__(eos_token_id=0)
+            self.top_z = top_z
+
+    llama.generation_config = LaterConfig(top_z=0.5)
     with pytest.raises(AtomError, match="top_z"):
         atom_hf.generate_text(llama, tiny[1])
 

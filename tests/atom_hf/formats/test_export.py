@@ -46,13 +46,12 @@ def chat(address, model="any"):
 
 @needs_llama_cpp
 @pytest.mark.parametrize("name", ["mini", "smollm2"])
-def test_llama_cpp_gives_our_ids_and_greedy_tokens(request, cli, tmp_path, name):
+def test_llama_cpp_gives_our_ids_and_greedy_tokens(request, cli, as_stock, tmp_path, name):
     model, tokenizer = request.getfixturevalue(name)
     cli("export", "atom-mini" if name == "mini" else SMOLLM2, tmp_path / "out", "--format", "gguf")
     prompt = tokenizer.encode("Once upon a time")
-    expected = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=64)[
-        0, len(prompt) :
-    ]
+    written = as_stock(model).generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=64)
+    expected = written[0, len(prompt) :]
     with llama_cpp(tmp_path / "out" / "model.gguf") as address:
         found = post(f"{address}/tokenize", content=AWKWARD, add_special=True)["tokens"]
         assert found == tokenizer.encode(AWKWARD)

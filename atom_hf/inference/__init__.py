@@ -1,0 +1,1 @@
+"""Running a model: the choice of decoder, constraints, and loading without torch."""

@@ -1,0 +1,21 @@
+"""Chooses what runs a model's requests."""
+
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from atom_hf.inference.loading import EngineModel
+from atom_hf.modeling.interfaces import Decoder, LanguageModel
+
+
+class SharedDecoder(Decoder, Protocol):
+    def in_background(self) -> AbstractContextManager[None]: ...
+
+
+def choose_decoder(model: LanguageModel, quantize: str | None) -> SharedDecoder:
+    """The CPU engine where it computes what the model's `forward` would, and otherwise torch."""
+    if isinstance(model, EngineModel):
+        return model.engine(quantize)
+    from atom_hf.engine.torch_model import engine_for
+    from atom_hf.inference.torch_decoder import BackgroundTorchDecoder
+
+    return engine_for(model, quantize) or BackgroundTorchDecoder(model)
