@@ -180,3 +180,26 @@ def test_a_word_weight_scales_those_tokens_gradients_and_not_the_logged_loss():
     found = loss_and_gradient(model, PackedForward(model), batch)
     expected = plain[0], plain[1] + 4 * alone[1] * 2 / 12
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("has_flash", [True, False])
+def test_gpu_attention_saves_no_more_for_rows_together_than_alone(monkeypatch, has_flash):
+    """On meta tensors, which check the CUDA operators' arguments and give their shapes."""
+    monkeypatch.setattr(attention, "_has_flash_attention", lambda query: has_flash)
+
+    def saved_bytes(lengths):
+        positions = torch.cat([torch.arange(length) for length in lengths])
+        batch = PackedBatch.of(positions, positions, positions).to(torch.device("meta"))
+        options = {"device": "meta", "dtype": torch.float16, "requires_grad": True}
+        inputs = [torch.empty(len(positions), heads, 64, **options) for heads in (9, 3, 3)]
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda tensor: sizes.append(tensor.nbytes) or tensor, lambda tensor: tensor
+        ):
+            output = attention.varlen_attention(*inputs, batch, 0.0)
+        output.sum().backward()
+        assert output.shape == inputs[0].shape
+        assert all(tensor.grad.shape == tensor.shape for tensor in inputs)
+        return sum(sizes)
+
+    assert saved_bytes([1000] + [30] * 50) < 1.5 * (saved_bytes([1000]) + 50 * saved_bytes([30]))
