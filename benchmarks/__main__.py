@@ -1,6 +1,8 @@
 """Runs the benchmarks, ours and the peers', and prints their tables."""
 
 import argparse
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from benchmarks import (
@@ -14,9 +16,10 @@ from benchmarks import (
     time_to_loss,
     tricks,
 )
+from benchmarks.contestants import SMOLLM2
 from benchmarks.corpus import Corpus
 
-PARTS = {
+PARTS: dict[str, Callable[[Corpus], None]] = {
     "preparation": preparation.measure,
     "throughput": throughput.from_scratch,
     "sft": sft.measure,
@@ -27,6 +30,10 @@ PARTS = {
     "decoding": decoding.measure,
     "engine-accuracy": accuracy.engine,
     "guide": accuracy.guide,
+    "generate": partial(interfaces.generate_and_pipeline, "atom-mini", 3),
+    "generate-smollm2": partial(interfaces.generate_and_pipeline, SMOLLM2, 1),
+    "startup": interfaces.startup,
+    "smollm2-stream": interfaces.smollm2_stream,
     "interfaces": interfaces.measure,
     "tricks": tricks.measure,
 }

@@ -1,22 +1,31 @@
-"""Every command and public function, on a small input and on one ten times larger."""
+"""How fast each way in is: `generate`, `pipeline`, a whole command, and then every interface."""
 
 import json
 import shutil
+import subprocess
+import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import psutil
+import torch
 import transformers as hf
 
 import atom_hf
 from atom_hf.data.sources import EXAMPLES
 from atom_hf.exporting import export_llama
-from benchmarks.contestants import launch, random_model, table
+from benchmarks.contestants import SMOLLM2, launch, random_model, table
 from benchmarks.corpus import Corpus, read_stories
-from benchmarks.timing import typical
+from benchmarks.timing import in_turns, typical
+
+PROMPT, TOKENS = "Once upon a time", 200
+SAMPLING: dict[str, Any] = {"temperature": 0.8, "top_k": 40, "top_p": 0.95}
+SAMPLED = SAMPLING | {"min_new_tokens": TOKENS, "max_new_tokens": TOKENS}
 
 
 @dataclass(frozen=True)
@@ -53,7 +62,7 @@ def commands(given: Inputs) -> dict[str, tuple[list[Any], list[Any]]]:
     return {
         "`--help`": (["--help"], []),
         "`generate`, 50 tokens": (
-            ["generate", "Once upon a time", "--min_new_tokens", n, "--max_new_tokens", n],
+            ["generate", PROMPT, "--min_new_tokens", n, "--max_new_tokens", n],
             ["generate", given.mini, n],
         ),
         "`story`, 1 word": (
@@ -89,13 +98,14 @@ def commands(given: Inputs) -> dict[str, tuple[list[Any], list[Any]]]:
 
 
 def functions(given: Inputs) -> dict[str, tuple[Callable[[], Any], Callable[[], Any] | None]]:
-    (model, tokenizer), (llama, _) = atom_hf.load(), atom_hf.load(given.mini)
+    model, tokenizer = atom_hf.load()
+    llama = hf.LlamaForCausalLM.from_pretrained(given.mini)
     length = dict.fromkeys(("max_new_tokens", "min_new_tokens"), 40 * given.scale)
-    inputs = tokenizer("Once upon a time", return_tensors="pt")
+    inputs = tokenizer(PROMPT, return_tensors="pt")
     stock = partial(llama.generate, **inputs, **length)
     pipeline: Any = hf.pipeline
     pipelines = [pipeline("text-generation", one, tokenizer=tokenizer) for one in (model, llama)]
-    ours, theirs = (partial(one, "Once upon a time", **length) for one in pipelines)
+    ours, theirs = (partial(one, PROMPT, **length) for one in pipelines)
     autos = (hf.AutoModelForCausalLM, hf.AutoTokenizer)
     return {
         "`load`, 3M parameters": (
@@ -103,11 +113,11 @@ def functions(given: Inputs) -> dict[str, tuple[Callable[[], Any], Callable[[], 
             lambda: [auto.from_pretrained(given.llama) for auto in autos],
         ),
         "`generate_text`, 40 tokens": (
-            partial(model.generate_text, tokenizer, "Once upon a time", **length),
+            partial(model.generate_text, tokenizer, PROMPT, **length),
             stock,
         ),
         "`stream_text`, 40 tokens": (
-            lambda: list(model.stream_text(tokenizer, "Once upon a time", **length)),
+            lambda: list(model.stream_text(tokenizer, PROMPT, **length)),
             stock,
         ),
         "`model.generate`, 40 tokens": (partial(model.generate, **inputs, **length), stock),
@@ -152,3 +162,106 @@ def measure(corpus: Corpus) -> None:
                 cell = f"{1000 * typical(partial(_seconds, function)):,.0f} ms" if function else ""
                 rows.setdefault(name, [name]).append(cell)
     table(["Interface", "Small", "Peer", "Ten times larger", "Peer"], list(rows.values()))
+
+
+def _exported(corpus: Corpus, source: str, form: str, quantize: str = "f32") -> Path:
+    folder = corpus.work / f"exported-{form}-{quantize}"
+    shutil.rmtree(folder, ignore_errors=True)
+    return atom_hf.export(source, folder, format=form, quantize=quantize).path
+
+
+def generate_and_pipeline(source: str, rounds: int, corpus: Corpus) -> None:
+    """The same calls on our class and on transformers' own, with the same fp32 weights."""
+    hf.logging.set_verbosity_error()
+    model, tokenizer = atom_hf.load(source)
+    llama = source if source == SMOLLM2 else _exported(corpus, source, "llama")
+    stock = hf.LlamaForCausalLM.from_pretrained(llama, dtype=torch.float32)
+    inputs, pipeline = tokenizer(PROMPT, return_tensors="pt"), hf.pipeline
+    calls = {"`model.generate`": [partial(one.generate, **inputs) for one in (model, stock)]}
+    calls["`pipeline`"] = [
+        partial(pipeline("text-generation", one, tokenizer=tokenizer, device="cpu"), PROMPT)
+        for one in (model, stock)
+    ]
+    rows: list[list[object]] = []
+    for name, pair in calls.items():
+        ours, theirs = (partial(call, do_sample=True, **SAMPLED) for call in pair)
+        ours(), ours(), theirs(min_new_tokens=4, max_new_tokens=4)  # packing, and other first costs
+        timers = {"ours": ours, "theirs": theirs}
+        seconds = in_turns(
+            {key: partial(typical, partial(_seconds, call)) for key, call in timers.items()}, rounds
+        )
+        rates = [f"{TOKENS / value:,.1f}" for value in seconds.values()]
+        rows.append([source, name, *rates, f"{seconds['theirs'] / seconds['ours']:.1f}x"])
+    table(["Model", f"{TOKENS} sampled tokens", "Tokens/s", "Stock Llama's", "Ratio"], rows)
+
+
+def _run(command: list[str]) -> str:
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True)
+    return done.stdout.decode(errors="replace")
+
+
+def _peak_megabytes(command: list[str]) -> float:
+    """From a run of its own, as sampling this often slows it."""
+    quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+    process, peak = psutil.Popen(command, **quiet), 0
+    while process.poll() is None:
+        with suppress(psutil.NoSuchProcess):
+            peak = max(peak, process.memory_info().rss)
+        time.sleep(0.001)
+    return peak / 1e6
+
+
+def _llama_cpp(program: str, folder: Path, flags: str) -> list[str]:
+    if not shutil.which(program):
+        raise SystemExit(f"This needs llama.cpp's {program} on the PATH.")
+    model = ["-m", str(folder / "model.gguf"), "-t", str(torch.get_num_threads())]
+    return [program, *model, "-n", str(TOKENS), *flags.split()]
+
+
+def startup(corpus: Corpus) -> None:
+    """Whole processes on atom-mini, with warm caches. llama.cpp gets the same fp32 weights."""
+    ours = [sys.executable, "-m", "atom_hf"]
+    flags = [f"--{name}={value}" for name, value in SAMPLED.items()]
+    peer = "--temp {temperature} --top-k {top_k} --top-p {top_p} --min-p 0".format(**SAMPLING)
+    gguf, peer = _exported(corpus, "atom-mini", "gguf"), f"{peer} --ignore-eos -no-cnv"
+    yardstick = "from transformers import LlamaForCausalLM"
+    commands = {
+        f"`{yardstick}`": [sys.executable, "-c", yardstick],
+        "`atom-hf --help`": [*ours, "--help"],
+        f"`atom-hf generate`, {TOKENS} tokens": [*ours, "generate", PROMPT, *flags],
+        "`atom-hf story`": [*ours, "story", "--words", "cat,moon,brave", "--seed", "0"],
+        f"`llama-completion`, {TOKENS} tokens": [
+            *_llama_cpp("llama-completion", gguf, peer),
+            *("-p", PROMPT),
+        ],
+    }
+    peaks = {name: _peak_megabytes(command) for name, command in commands.items()}
+    timers: dict[str, Callable[[], float]] = {
+        name: partial(_seconds, partial(_run, command)) for name, command in commands.items()
+    }
+    seconds = in_turns(timers, 3)
+    rows: list[list[object]] = [
+        [name, f"{value:.2f}", f"{value / seconds[f'`{yardstick}`']:.1%}", f"{peaks[name]:.0f}"]
+        for name, value in seconds.items()
+    ]
+    table(["Whole process", "Seconds", "Of the import", "Peak MB"], rows)
+
+
+def smollm2_stream(corpus: Corpus) -> None:
+    """One stream, which memory bounds. llama-bench does not sample, and we do."""
+    pair, rows = atom_hf.load(SMOLLM2), list[list[object]]()
+    for quantize, form in ((None, "f16"), ("int8", "q8_0")):
+        write = partial(atom_hf.generate_text, *pair, PROMPT, quantize=quantize, **SAMPLED)
+        write(), write()  # packing, and the search for a draft length
+        gguf = _exported(corpus, SMOLLM2, "gguf", form)
+        bench = _llama_cpp("llama-bench", gguf, "-p 0 -r 1 -fa 0,1 -o json")
+        timers = {"ours": partial(_seconds, write), "theirs": partial(_best_seconds, bench)}
+        ours, theirs = (TOKENS / value for value in in_turns(dict(timers), 2).values())
+        rows.append(
+            [quantize or "exact", f"{ours:.0f}", form, f"{theirs:.0f}", f"{ours / theirs:.2f}x"]
+        )
+    table(["SmolLM2-135M, one stream", "Tokens/s", "llama.cpp", "Its tokens/s", "Ratio"], rows)
+
+
+def _best_seconds(llama_bench: list[str]) -> float:
+    return min(setting["avg_ns"] for setting in json.loads(_run(llama_bench))) / 1e9
