@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from atom_hf.stories.writing import Story as Story
     from atom_hf.stories.writing import write_story as write_story
     from atom_hf.tasks.chat import chat as chat
+    from atom_hf.tasks.chat import stream_chat as stream_chat
     from atom_hf.tasks.classification import classify as classify
     from atom_hf.training.api import pretrain as pretrain
     from atom_hf.training.api import sft as sft
@@ -50,6 +51,7 @@ _MODULES = {
     "pretrain": "training.api",
     "sft": "training.api",
     "story_prompt": "modeling.prompts",
+    "stream_chat": "tasks.chat",
     "stream_text": "modeling.generation",
     "upload": "hub.upload",
     "write_story": "stories.writing",
