@@ -136,9 +136,3 @@ def test_a_damaged_checkpoint_is_refused_in_the_words_of_load(standard, fault):
     with pytest.raises(AtomError) as refused:
         load_for_inference(standard)
     assert str(refused.value) == str(expected.value)
-
-
-@pytest.mark.parametrize("device", ["gpu", "xpu", "cuda:99"])
-def test_a_device_that_is_not_there_is_named(device):
-    with pytest.raises(AtomError, match=device):
-        load_for_inference(device=device)

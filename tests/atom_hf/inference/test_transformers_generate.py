@@ -98,6 +98,17 @@ def test_it_runs_on_past_the_context_as_a_stock_llama_does(tiny, stock, batch, c
     assert torch.equal(tiny[0].generate(**batch, **settings), stock.generate(**batch, **settings))
 
 
+def test_a_repetition_penalty_ignores_the_padding_as_a_stock_llama_does(tiny, stock):
+    ids = tiny[1]("Tom", return_tensors="pt").input_ids
+    likeliest = stock.generate(ids, **GREEDY)[:, ids.shape[1], None]
+    padded = torch.cat([likeliest, ids], dim=1)
+    settings = GREEDY | {"repetition_penalty": 9.0}
+    for is_seen in (0, 1):
+        mask = torch.tensor([[is_seen] + [1] * ids.shape[1]])
+        ours = tiny[0].generate(padded, attention_mask=mask, **settings)
+        assert torch.equal(ours, stock.generate(padded, attention_mask=mask, **settings))
+
+
 def test_positional_arguments_and_missing_inputs_work(tiny, stock, batch, torch_passes):
     config = hf.GenerationConfig(**GREEDY, bos_token_id=0, pad_token_id=5)
     calls = [
