@@ -89,7 +89,7 @@ class Batcher:
 
     def _schedule(self) -> Plan:
         """Single tokens first, then prompts in the order of their arrival."""
-        self._plan = plan = []
+        plan = self._plan
         prompts = []
         for sequence in self.running:
             length = len(sequence.ids)
@@ -99,10 +99,10 @@ class Batcher:
                 elif len(plan) < MAX_ROWS:
                     plan.append((sequence, 1))
         free, singles = MAX_ROWS - len(plan), len(plan)
-        while free and (sequence := prompts.pop(0) if prompts else self._admit(plan, singles)):
+        while free and (prompt := prompts.pop(0) if prompts else self._admit(plan, singles)):
             # One that only waits for its scores has no use for the logits after its last token.
-            count = min(len(sequence.ids) - sequence.fed - bool(sequence.ending), free)
-            plan.append((sequence, count))
+            count = min(len(prompt.ids) - prompt.fed - bool(prompt.ending), free)
+            plan.append((prompt, count))
             free -= count
         return plan
 

@@ -33,7 +33,7 @@ def compiled_work() -> Callable[[int, int, int, int, int, int], object]:
     """`kernels.task_queue.work`, which runs without the GIL."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    paths = [folder / f"kernels-{_cache_key()}.bin" for folder in _cache_folders()]
+    paths = _cache_files()
     symbol, _, code = (_read(paths) or _write(paths, _compile())).partition(b"\n")
     machine = llvm.Target.from_default_triple().create_target_machine()
     linker = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
@@ -54,13 +54,14 @@ def _cache_key() -> str:
     return digest(digest_files(sources), llvmlite.__version__, sys.platform, cpu, overrides)[:16]
 
 
-def _cache_folders() -> list[Path]:
+def _cache_files() -> list[Path]:
+    name = f"kernels-{_cache_key()}.bin"
     if chosen := os.environ.get("NUMBA_CACHE_DIR"):
-        return [Path(chosen)]
+        return [Path(chosen, name)]
     folders = [FOLDER / "__pycache__"]
     with suppress(RuntimeError):  # the user has no home
         folders.append(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "numba"))
-    return folders
+    return [folder / name for folder in folders]
 
 
 def _read(paths: list[Path]) -> bytes | None:
@@ -92,8 +93,7 @@ def _compile() -> bytes:
     from atom_hf.engine.kernels.intrinsics import KERNEL_OPTIONS
     from atom_hf.engine.kernels.task_queue import work
 
-    unwrapped = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    dispatcher = numba.njit([(numba.int64,) * 6], **KERNEL_OPTIONS, **unwrapped)(work)
+    dispatcher = numba.njit([(numba.int64,) * 6], **KERNEL_OPTIONS)(work)
     (result,) = dispatcher.overloads.values()
     _name, _kind, (code, _bitcode) = result.library.serialize_using_object_code()
     return f"{result.fndesc.mangled_name}\n".encode() + code

@@ -40,8 +40,12 @@ def fingerprint(tensors: list[Tensor]) -> list[tuple[Identity, torch.dtype]]:
 def _remembered(tensor: Tensor) -> Identity | None:
     storage = tensor.untyped_storage()
     identity = _MARKED.get(storage)
-    stands = identity and tensor.nbytes == storage.nbytes() and torch._C._is_cow_tensor(tensor)
+    stands = identity and tensor.nbytes == storage.nbytes() and _is_marked(tensor)
     return identity if stands else None
+
+
+def _is_marked(tensor: Tensor) -> bool:
+    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
 
 
 def _mark(tensor: Tensor) -> bool:
@@ -51,7 +55,8 @@ def _mark(tensor: Tensor) -> bool:
     # These calls are private to torch, and refuse memory that is mapped, shared or borrowed.
     with suppress(AttributeError, RuntimeError), torch.no_grad():
         owners = torch._C._storage_Use_Count(storage._cdata)  # the tensor, and `storage`
-        if owners == 2 and tensor._use_count() == 1 and tensor.nbytes == storage.nbytes():
+        handles = tensor._use_count()  # type: ignore[attr-defined]
+        if owners == 2 and handles == 1 and tensor.nbytes == storage.nbytes():
             torch._lazy_clone(tensor)
-            return torch._C._is_cow_tensor(tensor)
+            return _is_marked(tensor)
     return False

@@ -11,8 +11,8 @@ PANEL = 32
 FLOAT32, BFLOAT16, INT8, COMPRESSED = range(4)  # the last is described in `kernels.compression`
 BLOCK, BLOCK_BYTES = 4, 6 * PANEL  # inputs that are compressed together
 # int8 is absmax quantisation in groups of GROUP inputs, as in llama.cpp's Q8_0. A panel's group is
-# [GROUP / 4, PANEL, 4] bytes, each a weight plus 128, and then PANEL bf16 scales. A row's group is
-# GROUP signed bytes, an fp32 scale, and the int32 that cancels the weights' offset.
+# [GROUP / 4, PANEL, 4] bytes, each a weight plus the CPU's WEIGHT_OFFSET, and then PANEL bf16
+# scales. A row's group is GROUP signed bytes, an fp32 scale, and an int32 that cancels the offset.
 GROUP = PANEL  # with 64, SmolLM2's perplexity rises by twice as much
 PANEL_GROUP_BYTES = (GROUP + 2) * PANEL
 ROW_GROUP_BYTES = GROUP + 8

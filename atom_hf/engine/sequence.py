@@ -46,13 +46,17 @@ class Sequence:
         self.tokens = np.zeros(self.max_length + 1, np.int32)
         self.tokens[:start] = self.ids
         self._table = np.zeros(self.max_length // PAGE + 1, np.int64)
+        logprobs, top_ids, top_logprobs = self.generation.scores
         draw = (request.rng or random.Random()).random
-        self._arrays = {
+        self._arrays: dict[str, np.ndarray] = {
             "tokens": self.tokens,
             "pages": self._table,
             "uniforms": np.array([draw() for _ in range(self.max_length - start)]),
             "end_ids": np.array(list(self.end_ids), np.int32),
-        } | dict(zip(("logprobs", "top_ids", "top_logprobs"), self.generation.scores, strict=True))
+            "logprobs": logprobs,
+            "top_ids": top_ids,
+            "top_logprobs": top_logprobs,
+        }
         fields = {name: address(array) for name, array in self._arrays.items()} | {
             "prompt_length": start,
             "end_count": len(self.end_ids),

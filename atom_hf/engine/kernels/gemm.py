@@ -9,7 +9,6 @@ from collections.abc import Callable
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.registry import cpu_target
 
 from atom_hf.engine.kernels.compression import add_outliers, decompress, emit_decompress
 from atom_hf.engine.kernels.intrinsics import (
@@ -25,6 +24,7 @@ from atom_hf.engine.kernels.intrinsics import (
     read,
     write,
 )
+from atom_hf.engine.kernels.target import HOST, Target
 from atom_hf.engine.kernels.vectors import FLOATS, FUSED, PAIRS, broadcast, joined, widen
 from atom_hf.engine.layout import (
     BFLOAT16,
@@ -39,13 +39,9 @@ from atom_hf.engine.layout import (
     ROW_GROUP_BYTES,
 )
 
-_, CPU_NAME, _features = cpu_target.target_context.codegen().magic_tuple()
-FEATURES = set(_features.split(","))
-LANES = 16 if "+avx512f" in FEATURES else 8 if "+avx2" in FEATURES else 4
-HAS_VNNI = ("+avx512vnni" if LANES == 16 else "+avxvnni") in FEATURES
-ROWS = 8 if LANES == 16 else 2  # as many as the registers hold
+ROWS = 8 if HOST.lanes == 16 else 2  # as many as the registers hold
 # Bytes ahead, for a single row. On a Zen 4, software prefetching costs up to a quarter in speed.
-PREFETCH_DISTANCE = 0 if CPU_NAME == "znver4" else 4096
+PREFETCH_DISTANCE = 0 if HOST.cpu == "znver4" else 4096
 
 # An address, a prefetch distance in bytes (0 for none), and in_features, which is even.
 Panel = tuple[int, int, int]
@@ -53,27 +49,30 @@ Rows = tuple[int, int]  # an address, and the row stride in bytes
 
 # The inputs and the bytes of what each float format holds together.
 BLOCKS = {FLOAT32: (2, 8 * PANEL), BFLOAT16: (2, 4 * PANEL), COMPRESSED: (BLOCK, BLOCK_BYTES)}
-REGISTER = ir.VectorType(I32, LANES)
-SHORTS, PRODUCTS = ir.VectorType(I16, 2 * LANES), ir.VectorType(I32, 2 * LANES)
 
 
 def _dot_bytes(
-    builder: ir.IRBuilder, sums: ir.Value, unsigned: ir.Value, signed: ir.Value
+    builder: ir.IRBuilder, target: Target, sums: ir.Value, weights: ir.Value, inputs: ir.Value
 ) -> ir.Value:
     """Adds to each 32-bit lane the four products of its bytes."""
-    if HAS_VNNI:
-        name = f"llvm.x86.avx512.vpdpbusd.{32 * LANES}"
-        return call(builder, name, REGISTER, sums, unsigned, signed)
-    unsigned, signed = builder.bitcast(unsigned, SHORTS), builder.bitcast(signed, SHORTS)
-    even = builder.and_(unsigned, SHORTS(255)), builder.shl(signed, SHORTS(8))
-    odd = builder.lshr(unsigned, SHORTS(8)), signed
+    lanes, register = target.lanes, sums.type
+    if target.has_sdot:
+        signed = [builder.bitcast(each, ir.VectorType(I8, 16)) for each in (weights, inputs)]
+        return call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", register, sums, *signed)
+    if target.has_vnni:
+        name = f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"
+        return call(builder, name, register, sums, weights, inputs)
+    shorts, wide = ir.VectorType(I16, 2 * lanes), ir.VectorType(I32, 2 * lanes)
+    weights, inputs = builder.bitcast(weights, shorts), builder.bitcast(inputs, shorts)
+    even = builder.and_(weights, shorts(255)), builder.shl(inputs, shorts(8))
+    odd = builder.lshr(weights, shorts(8)), inputs
     for left, right in (even, odd):
-        right = builder.ashr(right, SHORTS(8))
-        if LANES == 8:
-            pairs = call(builder, "llvm.x86.avx2.pmadd.wd", REGISTER, left, right)
+        right = builder.ashr(right, shorts(8))
+        if lanes == 8:
+            pairs = call(builder, "llvm.x86.avx2.pmadd.wd", register, left, right)
         else:
-            products = builder.mul(builder.sext(left, PRODUCTS), builder.sext(right, PRODUCTS))
-            masks = [REGISTER(list(range(start, 2 * LANES, 2))) for start in (0, 1)]
+            products = builder.mul(builder.sext(left, wide), builder.sext(right, wide))
+            masks = [register(list(range(start, 2 * lanes, 2))) for start in (0, 1)]
             pairs = builder.add(*(builder.shuffle_vector(products, products, m) for m in masks))
         sums = builder.add(sums, pairs)
     return sums
@@ -140,31 +139,35 @@ def _float_sums(
     return sums
 
 
-def _int8_sums(
+def int8_sums(
     builder: ir.IRBuilder,
+    target: Target,
     panel: ir.Value,
     distance: ir.Value,
     inputs: list[ir.Value],
     in_features: ir.Value,
 ) -> list[ir.Value]:
+    lanes, register = target.lanes, ir.VectorType(I32, target.lanes)
     slots = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in inputs]
     with cgutils.for_range(builder, builder.udiv(in_features, I64(GROUP))) as group:
         here = _advanced(builder, panel, group.index, PANEL_GROUP_BYTES)
         rows = [_advanced(builder, start, group.index, ROW_GROUP_BYTES) for start in inputs]
-        offsets = [broadcast(builder, read(builder, I32, row, GROUP + 4), LANES) for row in rows]
+        offsets = [broadcast(builder, read(builder, I32, row, GROUP + 4), lanes) for row in rows]
         sums = [
-            [cgutils.alloca_once_value(builder, offset) for _ in range(PANEL // LANES)]
+            [cgutils.alloca_once_value(builder, offset) for _ in range(PANEL // lanes)]
             for offset in offsets
         ]
         with cgutils.for_range(builder, I64(GROUP // 4)) as quad:
             block = _advanced(builder, here, quad.index, 4 * PANEL)
             _prefetch(builder, block, distance, 4 * PANEL)
-            weights = [read(builder, REGISTER, block, at) for at in range(0, 4 * PANEL, 4 * LANES)]
+            weights = [read(builder, register, block, at) for at in range(0, 4 * PANEL, 4 * lanes)]
             for row, parts in zip(rows, sums, strict=True):
                 four = read(builder, I32, _advanced(builder, row, quad.index, 4))
-                four = broadcast(builder, four, LANES)
+                four = broadcast(builder, four, lanes)
                 for part, weight in zip(parts, weights, strict=True):
-                    builder.store(_dot_bytes(builder, builder.load(part), weight, four), part)
+                    builder.store(
+                        _dot_bytes(builder, target, builder.load(part), weight, four), part
+                    )
         _prefetch(builder, builder.add(here, I64(GROUP * PANEL)), distance, 2 * PANEL)
         scales = widen(builder, read(builder, PAIRS, here, GROUP * PANEL))
         for slot, row, parts in zip(slots, rows, sums, strict=True):
@@ -180,7 +183,7 @@ def _tile(weight_format: int, rows: int) -> Intrinsic:
         panel, distance, in_features, source, source_stride, target, target_stride, add = values
         inputs = [_advanced(builder, source, source_stride, row) for row in range(rows)]
         if weight_format == INT8:
-            sums = _int8_sums(builder, panel, distance, inputs, in_features)
+            sums = int8_sums(builder, HOST, panel, distance, inputs, in_features)
         else:
             sums = _float_sums(builder, weight_format, panel, distance, inputs, in_features)
         for row, value in enumerate(sums):

@@ -16,7 +16,13 @@ from numba.extending import intrinsic, register_jitable
 from atom_hf.engine.layout import JOB, SEGMENT, SEQUENCE, STEP
 
 I8, I16, I32, I64, F32 = *map(ir.IntType, (8, 16, 32, 64)), ir.FloatType()
-KERNEL_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}  # never raise or allocate
+# Kernels never raise or allocate, and Python does not call them through Numba.
+KERNEL_OPTIONS: dict[str, Any] = {
+    "error_model": "numpy",
+    "_nrt": False,
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+}
 Function = TypeVar("Function", bound=Callable[..., object])
 Emitter = Callable[..., ir.Value | None]
 Intrinsic = Any  # only compiled code can call one, and Numba types its arguments

@@ -6,6 +6,7 @@ import numpy as np
 
 from atom_hf.engine.kernels.gemm import PREFETCH_DISTANCE, multiply, multiply_compressed
 from atom_hf.engine.kernels.intrinsics import floats, halves, kernel, segment_at, sequence_at, words
+from atom_hf.engine.kernels.target import WEIGHT_OFFSET
 from atom_hf.engine.kernels.vectors import (
     VECTOR,
     VectorType,
@@ -119,7 +120,7 @@ def _quantise(values: VectorType, group: int) -> None:
     peak = reduce_max(maximum(values, splat(1e-20) - values))
     stored = store_int8(group, values * splat(np.float32(127) / peak))
     floats(group + GROUP)[0] = peak / np.float32(127)
-    words(group + GROUP)[1] = -128 * np.int32(reduce_sum(stored))
+    words(group + GROUP)[1] = -WEIGHT_OFFSET * np.int32(reduce_sum(stored))
 
 
 @kernel

@@ -7,6 +7,7 @@ from numba import types
 from atom_hf.engine.kernels.compression import compress
 from atom_hf.engine.kernels.intrinsics import I32, kernel, longs, primitive, read, write
 from atom_hf.engine.kernels.layers import read_floats
+from atom_hf.engine.kernels.target import WEIGHT_OFFSET
 from atom_hf.engine.kernels.vectors import (
     FLOATS,
     VECTOR,
@@ -129,5 +130,6 @@ def _store_quad(
     for byte in range(4):
         scaled = builder.fdiv(read(builder, FLOATS, source, byte * VECTOR), scales)
         level = builder.fptosi(builder.fadd(scaled, FLOATS(128.5)), WORDS)
+        level = builder.and_(builder.add(level, WORDS(WEIGHT_OFFSET - 128)), WORDS(255))
         quad = builder.or_(quad, builder.shl(level, WORDS(8 * byte)))
     write(builder, quad, target)

@@ -105,9 +105,8 @@ def _choose(settings: np.record, logits: int, uniform: float, scratch: int, widt
         some = load(values + at)
         store(weights + at, where_at_least(some, floor, exp((some - splat(peak)) / temperature)))
     if settings.top_p < 1:
-        wanted = max(
-            settings.top_p * _mass(values, weights, count, floor), 0.5
-        )  # the peak weighs 1
+        mass = _mass(values, weights, count, floor)
+        wanted = max(settings.top_p * mass, 0.5)  # the peak weighs 1
         floor = max(floor, _threshold(values, weights, count, wanted))
     left, chosen = uniform * _mass(values, weights, count, floor), tokens[0]
     for index in range(count):

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import platform
 import random
 
 import numpy as np
@@ -20,7 +19,7 @@ from atom_hf.engine.request import Request
 from atom_hf.modeling.sampling import Sampling
 from benchmarks.accuracy import agreement, engine_of, engine_perplexity
 from tests.atom_hf.engine.support import compressing, random_llama, worst_error
-from tests.support import ROOT, python, through_torch
+from tests.support import through_torch
 
 
 @settings(max_examples=25)
@@ -57,21 +56,6 @@ def test_every_format_with_long_prompts_over_several_pages():
     assert COMPRESSED in [
         step["format"] for step in engine_of(twin).weights.program if step["panels"]
     ]
-
-
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 instruction sets")
-@pytest.mark.parametrize(
-    ("cpu", "features", "lanes"), [("haswell", "+avx2,+fma", 8), ("generic", "", 4)]
-)
-def test_the_portable_kernels(cpu, features, lanes):
-    script = (
-        f"import runpy, sys; sys.path.append({str(ROOT)!r})\n"
-        f"tests = runpy.run_path({__file__!r})\n"
-        "tests['test_every_format_with_long_prompts_over_several_pages']()\n"
-        "from atom_hf.engine.kernels import gemm; print(gemm.LANES, gemm.HAS_VNNI)"
-    )
-    done = python("-c", script, env={"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features})
-    assert done.stdout == f"{lanes} False\n"
 
 
 @pytest.mark.parametrize("name", ["mini", "smollm2"])

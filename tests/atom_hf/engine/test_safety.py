@@ -4,7 +4,6 @@ import copy
 import gc
 import itertools
 import os
-import shutil
 import signal
 import sys
 import tracemalloc
@@ -17,8 +16,9 @@ import torch
 
 import atom_hf
 from atom_hf import AtomError
-from atom_hf.engine.torch_model import read_llama
-from tests.support import ROOT, python, through_torch
+from atom_hf.engine import compiler, thread_pool
+from atom_hf.engine.torch_model import engine_for, read_llama
+from tests.support import python, through_torch
 
 SETTINGS = {"seed": 0, "max_new_tokens": 40, "min_new_tokens": 40}
 
@@ -31,14 +31,15 @@ def down(model):
     return model.model.layers[0].mlp.down_proj
 
 
-def train(model):
+def train(model, optimizer=torch.optim.SGD, **options):
     ids = torch.arange(30)[None]
     model(ids, labels=ids).loss.backward()
-    torch.optim.SGD(model.parameters(), 0.5).step()
+    optimizer(model.parameters(), 0.5, **options).step()
 
 
 CHANGES = {
     "training": train,
+    "a fused optimizer": lambda m: train(m, torch.optim.AdamW, fused=True),
     "loading": lambda m: m.load_state_dict({k: v * 0.7 for k, v in m.state_dict().items()}),
     "signs, through .data": lambda m: down(m).weight.data.neg_(),
     "order, through .data": lambda m: down(m).weight.data.copy_(down(m).weight.data.flip(0)),
@@ -68,6 +69,22 @@ def test_a_changed_model_gives_torchs_new_text(tiny, change):
     assert write(model, tokenizer, quantize="int8") != rounded
     with through_torch(model):
         assert write(model, tokenizer) == after != before
+
+
+def test_a_write_through_an_older_numpy_view_is_noticed(tiny):
+    model = copy.deepcopy(tiny[0])
+    view = down(model).weight.detach().numpy()
+    before = engine_for(model)
+    assert engine_for(model) is before
+    view[0, 0] += 1
+    assert engine_for(model) is not before
+
+
+def test_unchanged_weights_are_not_read_again(tiny, monkeypatch):
+    model = copy.deepcopy(tiny[0])
+    engine = engine_for(model)
+    monkeypatch.setattr(thread_pool.THREAD_POOL, "run", pytest.fail)
+    assert engine_for(model) is engine
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])
@@ -125,14 +142,14 @@ def test_a_forked_data_loader_can_generate(tiny):
 def test_nothing_is_kept_from_call_to_call_or_after_the_model(tiny):
     model, held = copy.deepcopy(tiny[0]), []
     tracemalloc.start()
-    for calls in (50, 1000):
+    for calls in (50, 250):
         for _ in itertools.repeat(None, calls):
             model.generate_text(tiny[1], "A", max_new_tokens=2)
         sys._clear_internal_caches()  # which holds on to a few thousand attribute names
         gc.collect()
         held.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
-    assert held[1] - held[0] < 20_000
+    assert held[1] - held[0] < 5_000
     reference = weakref.ref(model)
     del model
     gc.collect()
@@ -152,38 +169,48 @@ assert model in sys.modules["atom_hf.engine.torch_model"]._ENGINES
 """
 
 
-def test_remote_code_finds_the_engine_which_compiles_once(tiny, standard, tmp_path):
-    runs = [
-        python("-c", REMOTE, standard, env={"NUMBA_CACHE_DIR": os.fspath(tmp_path)}) for _ in "12"
-    ]
-    assert [run.stderr.count("Compiling") for run in runs] == [1, 0]
-    assert [run.stdout for run in runs] == [write(*tiny)] * 2
+def test_remote_code_finds_the_engine(tiny, standard):
+    assert python("-c", REMOTE, standard).stdout == write(*tiny)
 
 
-CONFINED = """
-import pathlib, sys, threading
-
-sys.path.insert(0, sys.argv[1])
-import atom_hf, torch
-from atom_hf.engine import thread_pool
-
-thread_pool.CGROUP = pathlib.Path(sys.argv[1])
-(thread_pool.CGROUP / "cpu.max").write_text("100000 100000")
-thread_pool.THREAD_POOL.__init__()
-assert thread_pool.__file__.startswith(sys.argv[1])
-torch.set_num_threads(4)
-model, tokenizer = atom_hf.load(sys.argv[2])
-settings = {"seed": 0, "max_new_tokens": 40, "min_new_tokens": 40}
-print(model.generate_text(tokenizer, "The dog", **settings), end="")
-assert not any(thread.name.startswith("atom-hf") for thread in threading.enumerate())
-"""
+def test_a_quota_of_one_cpu_starts_no_worker(tiny, tmp_path, monkeypatch):
+    expected = write(*tiny)
+    (tmp_path / "cpu.max").write_text("100000 100000")
+    monkeypatch.setattr(thread_pool, "CGROUP", tmp_path)
+    pool = thread_pool.ThreadPool()
+    monkeypatch.setattr(pool, "_wake", pytest.fail)
+    for module in ("batch", "fingerprint", "weights"):
+        monkeypatch.setattr(f"atom_hf.engine.{module}.THREAD_POOL", pool)
+    assert write(copy.deepcopy(tiny[0]), tiny[1]) == expected
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's quota file and cache folder")
-def test_an_unwritable_install_with_a_quota_of_one_cpu(tiny, standard, tmp_path):
-    site, left_out = tmp_path / "site", shutil.ignore_patterns("__pycache__", "atom-mini")
-    shutil.copytree(ROOT / "atom_hf", site / "atom_hf", ignore=left_out)
-    (site / "atom_hf" / "engine" / "__pycache__").touch()  # which stops even root's writes
-    env = {"NUMBA_CACHE_DIR": "", "XDG_CACHE_HOME": os.fspath(tmp_path / "cache")}
-    assert python("-c", CONFINED, site, standard, env=env).stdout == write(*tiny)
-    assert list((tmp_path / "cache" / "numba").glob("kernels-*.bin"))
+@pytest.fixture
+def compilations(monkeypatch, tmp_path):
+    """An install with empty caches. Compiling is counted, and gives the code that is at hand."""
+    compiler.compiled_work()
+    code = compiler._read(compiler._cache_files())
+    calls = []
+    monkeypatch.setattr(compiler, "_compile", lambda: calls.append(1) or code)
+    monkeypatch.setattr(compiler, "FOLDER", tmp_path)
+    monkeypatch.delenv("NUMBA_CACHE_DIR", raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", os.fspath(tmp_path / "home"))
+    return calls
+
+
+@pytest.mark.parametrize("place", ["__pycache__", "home/numba", "chosen"])
+def test_the_kernels_compile_once_into_a_writable_place(compilations, tmp_path, monkeypatch, place):
+    if place == "home/numba":
+        (tmp_path / "__pycache__").touch()  # which stops even root's writes
+    elif place == "chosen":
+        monkeypatch.setenv("NUMBA_CACHE_DIR", os.fspath(tmp_path / place))
+    assert all(compiler.compiled_work.__wrapped__() for _ in "12")
+    assert len(compilations) == 1
+    assert [file.parent for file in tmp_path.rglob("kernels-*")] == [tmp_path / place]
+
+
+def test_damaged_kernels_are_compiled_again(compilations, tmp_path):
+    compiler.compiled_work.__wrapped__()
+    (file,) = tmp_path.rglob("kernels-*")
+    file.write_bytes(file.read_bytes()[:-100])
+    compiler.compiled_work.__wrapped__()
+    assert len(compilations) == 2

@@ -1,0 +1,19 @@
+"""Runs pickled cases in a process that has only NumPy and Numba, as an emulator's may."""
+
+import pickle
+import sys
+from pathlib import Path
+
+from atom_hf.engine import weights
+from atom_hf.engine.kernels.target import HOST
+from atom_hf.engine.scheduler import Engine
+
+file, results = Path(sys.argv[1]), []
+for llama, quantised, compressed, requests in pickle.loads(file.read_bytes()):
+    weights.COMPRESSED_FROM = 0 if compressed else sys.maxsize
+    engine = Engine(weights.Weights(llama, quantised))
+    done = [(each.tokens, each.top_ids, each.top_logprobs) for each in engine.map(requests)]
+    results.append((engine.weights.format, done))
+file.write_bytes(pickle.dumps(results))
+assert not sys.modules.keys() & {"torch", "transformers"}
+print(HOST.lanes, HOST.has_vnni, HOST.has_sdot)
