@@ -15,9 +15,9 @@ from atom_hf.data.records import Documents
 from atom_hf.data.sources import Source
 from atom_hf.data.store import open_store
 from atom_hf.engine.lockstep import Lockstep
-from atom_hf.engine.request import Request as EngineRequest
 from atom_hf.engine.scheduler import Engine
 from atom_hf.engine.torch_model import engine_for
+from atom_hf.modeling.interfaces import Request as EngineRequest
 from atom_hf.modeling.sampling import Sampling
 from atom_hf.stories.annotation import content_words
 from atom_hf.stories.request import Request

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import psutil
 import torch
+from transformers import LlamaForCausalLM
 
 import atom_hf
 from atom_hf.engine.layout import aligned_zeros
@@ -51,7 +52,9 @@ def ours(
 def stock_rate(pair: Any, tokens: int) -> float:
     inputs, began = pair[1](PROMPT, return_tensors="pt"), time.perf_counter()
     length = {"max_new_tokens": tokens, "min_new_tokens": tokens}
-    pair[0].generate(**inputs, do_sample=True, pad_token_id=0, **SAMPLING | length)
+    LlamaForCausalLM.generate(
+        pair[0], **inputs, do_sample=True, pad_token_id=0, **SAMPLING | length
+    )
     return tokens / (time.perf_counter() - began)
 
 

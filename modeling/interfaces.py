@@ -60,8 +60,6 @@ class Request:
     vocab_size: int | None = None  # an embedding may have spare rows, which are never chosen
     steer: Steer | None = None
     force: Force | None = None  # called at the start, and after each chosen token
-    stop: Callable[[list[int]], bool] | None = None
-    stop: Callable[[list[int]], bool] | None = None  # only the CPU engine calls it
     notify: "Callable[[Generation], None] | None" = None  # after new tokens, and at the end
     logprobs_from: int | None = None  # an index into the prompt and the new tokens, from 1
     top_logprobs: int = 0

@@ -12,10 +12,10 @@ from typing import Protocol
 import numpy as np
 from transformers import PreTrainedModel
 
-from atom_hf.engine.request import Request
 from atom_hf.engine.scheduler import Engine
 from atom_hf.engine.sequence import NotFiniteError, Sequence
 from atom_hf.engine.torch_model import engine_for
+from atom_hf.modeling.interfaces import Request
 from atom_hf.modeling.sampling import Sampling
 
 

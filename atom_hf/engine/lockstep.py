@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from functools import partial
-from types import SimpleNamespace
 from typing import Self
 
 import numpy as np
 
-from atom_hf.engine.request import Request
 from atom_hf.engine.scheduler import Engine
 from atom_hf.modeling.errors import AtomError
+from atom_hf.modeling.interfaces import Request
+from atom_hf.modeling.sampling import Sampling
 
 
 class Lockstep:
@@ -18,10 +18,7 @@ class Lockstep:
     def __init__(self, engine: Engine, prompts: Sequence[Sequence[int]]) -> None:
         self._engine = engine
         self._logits = np.zeros((len(prompts), engine.vocab_size), np.float32)
-        greedy = SimpleNamespace(
-            max_new_tokens=engine.context + 1, min_new_tokens=0, temperature=0.0, top_k=0,
-            top_p=1.0, repetition_penalty=1.0,
-        )  # fmt: skip
+        greedy = Sampling(engine.context + 1, temperature=0)
         self._sequences, self._steps = {}, 1
         try:
             for row, prompt in enumerate(prompts):

@@ -9,9 +9,10 @@ from weakref import WeakSet
 
 from atom_hf.engine.batching import MAX_RUNNING, Batcher
 from atom_hf.engine.driver import Driver
-from atom_hf.engine.request import Generation, Request
+from atom_hf.engine.generation import Generation
 from atom_hf.engine.sequence import Sequence
 from atom_hf.engine.weights import Weights
+from atom_hf.modeling.interfaces import Request
 
 READ_AHEAD = 4 * MAX_RUNNING  # so that the batch stays full while one long request holds up `map`
 _ENGINES: WeakSet["Engine"] = WeakSet()

@@ -8,11 +8,12 @@ from operator import index
 import numpy as np
 
 from atom_hf.engine.driver import Driver
+from atom_hf.engine.generation import FinishReason, Generation
 from atom_hf.engine.kv_cache import KVCache, Match, Page
 from atom_hf.engine.layout import PAGE, SEQUENCE, address, record_of
 from atom_hf.engine.llama import Shape
-from atom_hf.engine.request import FinishReason, Generation, Request
 from atom_hf.modeling.errors import AtomError
+from atom_hf.modeling.interfaces import Request
 
 NEVER = sys.maxsize // 2
 
@@ -32,7 +33,7 @@ class Sequence:
         self.max_length = min(start + sampling.max_new_tokens, shape.max_positions + 1)
         self.logprobs_from = request.logprobs_from or NEVER
         self.end_ids = {token for token in request.end_ids if 0 <= token < shape.vocab_size}
-        self.has_hooks = bool(request.steer or request.force or request.stop)
+        self.has_hooks = bool(request.steer or request.force)
         self.generation = Generation(request, driver, max(0, self.max_length - self.logprobs_from))
 
         self.pause_at = NEVER  # a length at which it waits for its caller
@@ -158,7 +159,7 @@ class Sequence:
         self.tokens[: len(self.ids)] = self.ids
         if self.generation.tokens and self.ids[-1] in self.end_ids:
             self.ending = "end"
-        elif self.ending != "stop":
+        else:
             self.ending = None
             self._check_length()
         self._finish_if_scored()
@@ -167,13 +168,6 @@ class Sequence:
         self.ids += tokens
         if tokens[-1] in self.end_ids:
             self.ending = "end"
-        elif self.request.stop:
-            try:
-                self.ending = "stop" if self.request.stop(self.ids) else None
-            except Exception as error:
-                self.generation.tokens += tokens
-                self.fail(error)
-                return
         self._check_length()
         self.generation.tokens += tokens
 

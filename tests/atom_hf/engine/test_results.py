@@ -15,7 +15,7 @@ from scipy.stats import chisquare
 from atom_hf import AtomError
 from atom_hf.engine.layout import BFLOAT16, COMPRESSED, FLOAT32
 from atom_hf.engine.lockstep import Lockstep
-from atom_hf.engine.request import Request
+from atom_hf.modeling.interfaces import Request
 from atom_hf.modeling.sampling import Sampling
 from benchmarks.accuracy import agreement, engine_of, engine_perplexity
 from tests.atom_hf.engine.support import compressing, random_llama, worst_error

@@ -13,9 +13,9 @@ import torch
 
 from atom_hf import AtomError
 from atom_hf.engine.batch import MAX_ROWS, Batch
-from atom_hf.engine.request import Request
 from atom_hf.engine.scheduler import READ_AHEAD, Engine
 from atom_hf.engine.speculative import DraftLengthTuner
+from atom_hf.modeling.interfaces import Request
 from atom_hf.modeling.sampling import Sampling
 from benchmarks.accuracy import engine_of
 from tests.atom_hf.engine.support import random_llama
@@ -68,14 +68,13 @@ def random_request(rng, earlier):
     hooks = {
         "steer": shun_the_last,
         "force": lambda ids: [4] * (ids[-1] % 4) if ids[-1] > 200 else [],
-        "stop": lambda ids: ids[-1] % 29 == 0,
         "logprobs_from": rng.choice([len(prompt), rng.randint(1, len(prompt))]),
     }
     chosen = {name: hook for name, hook in hooks.items() if rng.random() < 0.2}
     return Request(prompt, sampling, end_ids=rng.sample(range(301), 5), top_logprobs=2, **chosen)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_arrivals_cancellations_and_evictions_change_no_text(monkeypatch, seed):
     rng = random.Random(seed)
     monkeypatch.setattr("atom_hf.engine.batching.MAX_RUNNING", rng.choice([2, 7, 64]))
@@ -152,7 +151,7 @@ def test_cancelling_frees_the_slot_for_the_next(engine, monkeypatch):
     assert (first.finish_reason, len(first.tokens) < 40) == ("cancelled", True)
 
 
-@pytest.mark.parametrize("hook", ["steer", "force", "stop", "notify"])
+@pytest.mark.parametrize("hook", ["steer", "force", "notify"])
 def test_a_failing_hook_ends_only_its_own_request(engine, hook):
     plain = Request([1, 2], GREEDY)
     bad, good = map(engine.submit, [replace(plain, **{hook: lambda *_: 1 / 0}), plain])

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from atom_hf.engine.batch import Batch
-from atom_hf.engine.request import Request
 from atom_hf.engine.speculative import DRAFT_LENGTHS, WARMUP_TOKENS, DraftLengthTuner
+from atom_hf.modeling.interfaces import Request
 from atom_hf.modeling.sampling import Sampling
 from benchmarks.accuracy import engine_of
 from tests.support import through_torch

@@ -6,7 +6,6 @@ import platform
 import shlex
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -19,8 +18,8 @@ from atom_hf.engine.kernels.intrinsics import I64, write
 from atom_hf.engine.kernels.target import Target
 from atom_hf.engine.layout import BFLOAT16, COMPRESSED, FLOAT32, INT8
 from atom_hf.engine.llama import Llama
-from atom_hf.engine.request import Request
 from atom_hf.engine.torch_model import read_llama
+from atom_hf.modeling.interfaces import Request
 from atom_hf.modeling.sampling import Sampling
 from benchmarks.accuracy import engine_of
 from tests.atom_hf.engine.support import random_llama
@@ -66,7 +65,7 @@ def arrays_of(model):
 
 
 def greedy(prompt, tokens, **more):
-    return Request(prompt, SimpleNamespace(**vars(Sampling(tokens, temperature=0))), **more)
+    return Request(prompt, Sampling(tokens, temperature=0), **more)
 
 
 @torch.no_grad()

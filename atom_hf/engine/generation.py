@@ -1,49 +1,14 @@
-"""What a caller asks of the engine, and what comes back."""
+"""What comes back for a request."""
 
-import random
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Literal, Protocol
+from collections.abc import Iterator
+from typing import Literal
 
 import numpy as np
 
 from atom_hf.engine.driver import Driver
+from atom_hf.modeling.interfaces import Request
 
-FinishReason = Literal["end", "stop", "length", "context", "cancelled", "error"]
-
-
-class Settings(Protocol):
-    """`modeling.sampling.Sampling`, or the copy of it in a checkpoint."""
-
-    @property
-    def max_new_tokens(self) -> int: ...
-    @property
-    def min_new_tokens(self) -> int: ...
-    @property
-    def temperature(self) -> float: ...
-    @property
-    def top_k(self) -> int: ...
-    @property
-    def top_p(self) -> float: ...
-    @property
-    def repetition_penalty(self) -> float: ...
-
-
-@dataclass(frozen=True)
-class Request:
-    """Hooks run on whichever thread takes the step. Their `ids` are the prompt and new tokens."""
-
-    prompt: Sequence[int]
-    sampling: Settings
-    rng: random.Random | None = None  # new token n takes its n-th number; all are drawn at once
-    end_ids: Collection[int] = ()  # the one that ends it is kept as its last token
-    vocab_size: int | None = None  # higher ids are never chosen
-    steer: Callable[[list[int], np.ndarray], None] | None = None  # edits logits before each choice
-    force: Callable[[list[int]], Sequence[int]] | None = None  # at the start, and after each choice
-    stop: Callable[[list[int]], bool] | None = None  # after each new token
-    notify: Callable[["Generation"], None] | None = None  # after a step gave it tokens or ended it
-    logprobs_from: int | None = None  # the first position to score, from 1 to len(prompt)
-    top_logprobs: int = 0  # alternatives at each of those positions
+FinishReason = Literal["end", "length", "context", "cancelled", "error"]
 
 
 class Generation:
