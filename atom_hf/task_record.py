@@ -25,6 +25,10 @@ def recorded_schema(tokenizer: FastTokenizer) -> JsonSchema | None:
     return tokenizer.init_kwargs.get(SCHEMA)
 
 
+def is_task_model(tokenizer: FastTokenizer) -> bool:
+    return bool(recorded_labels(tokenizer) or recorded_schema(tokenizer))
+
+
 def record_answers(
     tokenizer: FastTokenizer, labels: list[str] | None, schema: JsonSchema | None
 ) -> None:

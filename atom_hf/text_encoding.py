@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, TypeVar
 
 from tokenizers import Encoding, Tokenizer
@@ -17,12 +18,16 @@ class TextEncoder:
     """Encodes in batches, which the tokenizer spreads over the cores."""
 
     def __init__(self, backend: Tokenizer, end_ids: Sequence[int]) -> None:
-        self.specification = backend.to_str()
+        self.source = backend
         self.ends = {name: token for token in end_ids if (name := backend.id_to_token(token))}
         added = backend.get_added_tokens_decoder().values()
         special = {token.content for token in added if token.special} | self.ends.keys()
         self.spelling = re.compile(f"(?={'|'.join(map(re.escape, special))})(.)", re.DOTALL)
         self.backends: dict[tuple[bool, bool], Tokenizer] = {}
+
+    @cached_property
+    def specification(self) -> str:
+        return self.source.to_str()
 
     def escape(self, value: T) -> T:
         """The same text, or nested texts, with no special token in it."""

@@ -1,6 +1,7 @@
 """Runs the manual's commands and snippets at small scale, with stand-ins for the hub's models."""
 
 import csv
+import io
 import re
 import shlex
 
@@ -10,6 +11,7 @@ from nbclient import NotebookClient
 
 from atom_hf.exporting import export_llama
 from tests.atom_hf.formats.layouts import ATOM_CARD, LAYOUTS, save_as
+from tests.atom_hf.tasks.support import LABELS, tickets
 from tests.support import RECORDS, ROOT, SMOLLM2, STORIES, write_jsonl
 
 SMALLER = {"--max_tokens": "3000", "--time": "3s", "--stories": "2", "--vocab_size": "600"}
@@ -28,9 +30,14 @@ def follow(cli, mini, online, tmp_path, monkeypatch):
     with (tmp_path / "my-examples.csv").open("w", encoding="utf-8-sig", newline="") as sheet:
         rows = [[", ".join(record["words"]), record["story"]] for record in RECORDS[:6]]
         csv.writer(sheet, delimiter=";").writerows([["Words", "Story"], *rows])
+    for name, count in (("tickets.csv", 30), ("tickets-test.csv", 6), ("inbox.csv", 3)):
+        with (tmp_path / name).open("w", newline="") as sheet:
+            csv.writer(sheet).writerows([("text", "team"), *tickets(count, seed=count)])
+    monkeypatch.setattr("sys.stdin", io.StringIO())  # for `chat`
     export_llama("atom-mini", tmp_path / "llama", "f32")
     stand_ins = {
         SMOLLM2: tmp_path / "llama",
+        f"{SMOLLM2}-Instruct": tmp_path / "llama",
         "viknesh100/Atom-1.0-Instruct": save_as(ATOM_CARD, *mini, tmp_path / "atom"),
         "Nebulixlabs/Horizon-10M-Base": save_as(LAYOUTS["horizon-like"], *mini, tmp_path / "other"),
     }
@@ -40,7 +47,7 @@ def follow(cli, mini, online, tmp_path, monkeypatch):
         blocks = re.findall("```(sh|python)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
         for language, block in blocks:
             if language == "python":
-                exec(block, names)
+                exec(block.replace(f"{SMOLLM2}-Instruct", "llama"), names)
                 continue
             for program, *words in (
                 shlex.split(line, comments=True) for line in block.splitlines()
@@ -54,8 +61,10 @@ def follow(cli, mini, online, tmp_path, monkeypatch):
     return run
 
 
-def test_the_three_jobs(follow, online):
+def test_the_four_jobs(follow, online, tmp_path):
     printed = follow("docs/walkthroughs.md")
+    assert "Macro F1" in printed[1] and printed[2].strip() in LABELS
+    assert "response,response_probability" in (tmp_path / "routed.csv").read_text()
     assert (online.repos["you/my-stories-gguf"] / "model.gguf").exists()
     assert all(word in printed[-3].lower() for word in ("lantern", "brav", "river"))
     assert re.search(r"wiki\.txt .*[+-]\d+\.\d% \[", printed[-1])
@@ -65,6 +74,11 @@ def test_the_reference_pages(follow, online):
     for page in ("training", "python", "data", "generating", "stories", "evaluation", "publishing"):
         follow(f"docs/{page}.md")
     assert (online.repos["you/my-model"] / "model.safetensors").exists()
+
+
+def test_the_page_on_tasks(follow, tmp_path):
+    follow("docs/tasks.md")
+    assert (tmp_path / "answered.csv").exists()
 
 
 def test_the_readmes_story_is_what_its_command_prints(follow):

@@ -18,11 +18,12 @@ from atom_hf.files import write_whole
 from atom_hf.hub import card
 from atom_hf.loading import load
 from atom_hf.modeling.errors import AtomError
+from atom_hf.task_record import is_task_model
 from atom_hf.training.arguments import check_launch, training_arguments
 from atom_hf.training.checkpoints import Checkpointer
 from atom_hf.training.config import TrainingConfig
 from atom_hf.training.fitting import Setup, fit, make_trainer
-from atom_hf.training.inputs import load_inputs, preview_inputs, with_default_inputs
+from atom_hf.training.inputs import TIDIED, load_inputs, preview_inputs, with_default_inputs
 from atom_hf.training.manifest import matches
 from atom_hf.training.output_folder import OutputFolder
 from atom_hf.training.plan import make_plan
@@ -32,6 +33,7 @@ from atom_hf.training.record import as_planned_before, new_record, resolved_reci
 from atom_hf.training.run_folder import RunFolder
 from atom_hf.training.samples import sample
 from atom_hf.training.summary import describe, describe_cost
+from atom_hf.training.task import describe_accuracy, score_held_out
 
 logger = logging.getLogger(__name__)
 
@@ -134,6 +136,7 @@ def _set_up(asked: TrainingConfig, output: Path, earlier: RunFolder | None) -> S
         "precision": plan.precision,
         "compiled": plan.compiled,
         "gradient_accumulation_steps": args.gradient_accumulation_steps,
+        TIDIED: inputs.tidied,
     }
     record = new_record(asked, recipe, inputs, facts)
     if config.overwrite and earlier_record and earlier_record["identity"] != record["identity"]:
@@ -143,10 +146,15 @@ def _set_up(asked: TrainingConfig, output: Path, earlier: RunFolder | None) -> S
 
 
 def _report(run: RunFolder, setup: Setup, trained: PreTrainedModel | None) -> TrainingRun:
-    """Adds the curve, the card and a sample to a model that is already in place."""
+    """Adds a task's score, the curve, the card and a sample to a model that is already in place."""
     record, history, text = run.record(), read_history(run.path), None
     results = record["results"]
+    start, held_out = setup.inputs.start, setup.inputs.data.validation
     if record.get("pending"):
+        if is_task_model(start.tokenizer) and len(held_out):
+            with _optional("the held-out score"):
+                results |= score_held_out(run.path, start, held_out, setup.config)
+                run.update(results=results)
         with _optional(card.CURVE):
             _add_curve(run, history)
         with _optional(card.CARD):
@@ -166,6 +174,8 @@ def _report(run: RunFolder, setup: Setup, trained: PreTrainedModel | None) -> Tr
         logger.info(f"{run.path} already holds this run, finished. --overwrite trains it again.")
         if setup.config.license:
             _write_card(run, setup, None)
+    if "eval_accuracy" in results:
+        logger.info(describe_accuracy(results))
     if trained is not None:
         with _optional("a sample"):
             text = sample(setup.inputs, 200 if setup.config.task == "sft" else 80)

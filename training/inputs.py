@@ -23,6 +23,9 @@ from atom_hf.training.data.corpus import Data, prepare
 from atom_hf.training.plan import sequence_length
 from atom_hf.training.run_folder import RunFolder
 from atom_hf.training.shapes import choose_shape
+from atom_hf.training.task import record_task
+
+TIDIED = "tidied_responses"  # in run.json. A run without it resumes on its responses as written.
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Inputs:
     start: models.Start
     data: Data
     length: int  # of a window, or of the longest example
+    tidied: bool = True  # whether responses passed through `tidy_responses`
 
 
 def with_default_inputs(config: TrainingConfig) -> TrainingConfig:
@@ -54,6 +58,7 @@ def load_inputs(config: TrainingConfig, earlier: RunFolder | None) -> Inputs:
     old = earlier if earlier and earlier.record()["format"] == 1 else None
     sources = _locate(config, earlier.revisions() if earlier else {}, as_format_1=bool(old))
     start, encoder, length = _open_model(config, sources, old)
+    encoder.tidies = not earlier or earlier.record().get(TIDIED, False)
     arguments = sources.train, sources.validation, encoder, length, config.task == "sft"
     if old:
         seed = config.seed if config.data_seed is None else config.data_seed
@@ -61,7 +66,8 @@ def load_inputs(config: TrainingConfig, earlier: RunFolder | None) -> Inputs:
     else:
         data = prepare(*arguments, config.data_seed or 0, start.seen)
     _record_prompt_format(encoder, data)
-    return Inputs(sources, start, data, length)
+    record_task(start, data if config.task == "sft" and encoder.tidies else None)
+    return Inputs(sources, start, data, length, encoder.tidies)
 
 
 def preview_inputs(config: TrainingConfig) -> str:

@@ -13,6 +13,7 @@ from transformers import (
 )
 
 from atom_hf.modeling.generation import generate_text
+from atom_hf.task_record import is_task_model
 from atom_hf.training.inputs import Inputs
 
 logger = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ def sample(inputs: Inputs, tokens: int, with_prompt: bool = True) -> str:
             tokenizer,
             prompt.removeprefix(tokenizer.eos_token),
             max_new_tokens=tokens,
-            temperature=0.7,
+            temperature=0 if is_task_model(tokenizer) else 0.7,
             top_k=50,
             seed=0,
             return_full_text=with_prompt,

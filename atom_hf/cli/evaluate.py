@@ -1,4 +1,4 @@
-"""`eval perplexity` and `eval stories`."""
+"""`eval task`, `eval perplexity` and `eval stories`."""
 
 import json
 from argparse import Namespace
@@ -10,20 +10,31 @@ from atom_hf.cli.options import (
     Commands,
     add_command,
     add_data,
+    add_device,
     add_model,
     add_sampling,
+    open_for_inference,
     open_model,
     reading,
     sampling,
 )
+from atom_hf.cli.replies import add_answers, answers
+from atom_hf.cli.task_report import task_report
 from atom_hf.evaluation.intervals import Interval
 from atom_hf.modeling.errors import AtomError
 from atom_hf.validation import count
 
 
 def add_to(commands: Commands) -> None:
-    group = commands.add_parser("eval", help="measure perplexity, or how stories keep to requests")
+    group = commands.add_parser("eval", help="measure accuracy, perplexity or adherence")
     measures = group.add_subparsers(required=True, metavar="MEASURE")
+
+    task = add_command(measures, "task", "accuracy on prompts with known responses", _task)
+    add_data(task, required=True)
+    add_answers(task)
+    task.add_argument("--baseline", help="a model to compare with, row by row")
+    task.add_argument("--max_new_tokens", type=count)
+    task.add_argument("--quantize", choices=["int8"], help="round the weights")
 
     perplexity = add_command(measures, "perplexity", "perplexity and bits per byte", _perplexity)
     add_data(perplexity, required=True)
@@ -36,15 +47,34 @@ def add_to(commands: Commands) -> None:
     add_data(stories)
     add_sampling(stories)
     stories.add_argument("--stories", type=count, default=200, help="the most to write (200)")
-    for parser in (perplexity, stories):
+    for parser in (task, perplexity, stories):
         add_model(parser)
+        add_device(parser)
         parser.add_argument("--json", action="store_true")
 
 
+def _task(options: Namespace) -> None:
+    names = ("system", "max_new_tokens", "quantize")
+    settings = (
+        {name: getattr(options, name) for name in names} | answers(options) | reading(options)
+    )
+    if len(options.data) > 1:
+        raise AtomError("`eval task` takes one --data: a file, a folder or a glob.")
+    model, tokenizer = open_for_inference(options)
+    if options.baseline:
+        settings["baseline"] = open_for_inference(
+            Namespace(**vars(options) | {"model": options.baseline})
+        )
+    result = atom_hf.evaluate_task(model, tokenizer, options.data[0], **settings)
+    print(json.dumps(asdict(result)) if options.json else task_report(result))
+
+
 def _perplexity(options: Namespace) -> None:
-    model, tokenizer = open_model(options.model)
+    model, tokenizer = open_model(options.model, options.device)
     settings = {name: getattr(options, name) for name in ("window", "max_windows", "batch_size")}
-    settings["baseline"] = open_model(options.baseline) if options.baseline else None
+    settings["baseline"] = (
+        open_model(options.baseline, options.device) if options.baseline else None
+    )
     results = {
         name: atom_hf.evaluate_perplexity(model, tokenizer, name, **settings, **reading(options))
         for name in options.data
@@ -76,7 +106,7 @@ def _stories(options: Namespace) -> None:
     if others:
         raise AtomError("`eval stories` takes one --data: a file, a folder or a glob.")
     settings = sampling(options) | reading(options) | {"seed": options.seed or 0}
-    model, tokenizer = open_model(options.model)
+    model, tokenizer = open_for_inference(options)
     result = atom_hf.evaluate_stories(model, tokenizer, data, stories=options.stories, **settings)
     if options.json:
         print(json.dumps(asdict(result)))

@@ -79,7 +79,9 @@ def _next_command(run: Path) -> str:
         return f"story --model {model} --words lantern,brave,river"
     if trained_as == "raw":
         return f"generate --model {model} 'Your first words'"
-    return f"export {model} {shlex.quote(f'{run}-gguf')} --format gguf  # to talk to it in Ollama"
+    if trained_as == "prompt":
+        return f"generate --model {model} 'Your prompt'"
+    return f"chat --model {model}"
 
 
 def parse_flags(task: Task, arguments: Sequence[str]) -> tuple[str | None, dict[str, object]]:

@@ -72,7 +72,7 @@ def _passages(source: Source, report: Report) -> Iterator[Passage]:
     )
     report.column_flag = "--text_column"
     document, sample_by, shapes = _Document(), source.sample_by or "file", set()
-    for where, fields in source.rows(schema, report):
+    for where, fields, _ in source.rows(schema, report):
         if LINE in fields:
             report.read_as(TEXT_FORMS[sample_by])
             yield from document.add(line := fields[LINE])

@@ -21,10 +21,15 @@ class Labelled(NamedTuple):
 
 
 class Encoder(TextEncoder):
-    def __init__(self, tokenizer: PreTrainedTokenizerFast, end_ids: Sequence[int] = ()) -> None:
-        """`end_ids` are the tokens that may close a turn, beside the tokenizer's end token."""
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerFast, end_ids: Sequence[int] = (), tidies: bool = True
+    ) -> None:
+        """`end_ids` are the tokens that may close a turn, beside the tokenizer's end token.
+
+        `tidies` says whether responses pass through `tidy_responses`.
+        """
         super().__init__(tokenizer.backend_tokenizer, [tokenizer.eos_token_id, *end_ids])
-        self.tokenizer = tokenizer
+        self.tokenizer, self.tidies = tokenizer, tidies
         self.leading, self.end = leading_ids(tokenizer), tokenizer.eos_token_id
         self.renderers = {
             kind: Renderer(

@@ -67,7 +67,7 @@ def holds_examples(source: Source) -> bool:
         f"Name them with --text_column, or with {FLAGS}.",
     )
     raw = InstructParser(Report())
-    for where, fields in islice(source.rows(either, Report()), 200):
+    for where, fields, _ in islice(source.rows(either, Report()), 200):
         if LINE in fields or fields.keys() == {"text"}:
             text = fields.get(LINE) or f"{fields.get('text') or ''}\n"
             if any(len(record) > 1 for record in raw.add(text)):
@@ -132,7 +132,7 @@ def _is_incomplete(names: tuple[str, ...]) -> bool:
 
 
 def _example(layout: Layout, row: Row, report: Report) -> Example | None:
-    where, fields = row
+    where, fields, _ = row
     if layout.rivals:
         raise AtomError(
             f"{where} has both {layout.response} and {layout.rivals[0]}. Name the one to train "
@@ -151,7 +151,7 @@ def _example(layout: Layout, row: Row, report: Report) -> Example | None:
     elif kind == "completion":
         example = Example(kind, _exchange(as_text(fields["prompt"]), as_text(fields["completion"])))
     else:
-        example = _conversation(kind, layout, row)
+        example = read_conversation(kind, layout, row)
     if not example.trained and any(map(is_marked_wrong, example.messages)):
         report.counts["marked wrong"] += 1
         return None
@@ -173,8 +173,8 @@ def _exchange(prompt: str, response: str) -> list[Message]:
     return [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
 
 
-def _conversation(kind: Kind, layout: Layout, row: Row) -> Example:
-    where, fields = row
+def read_conversation(kind: Kind, layout: Layout, row: Row) -> Example:
+    where, fields, _ = row
     extras = {name: fields[name] for name in layout.optional if fields[name]}
     prompts, response = [fields[name] for name in layout.prompt], fields[layout.response]
     messages = read_messages(extras.get("history", []), where, "history")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import chain, compress
 from typing import NamedTuple, TypeVar
 
+from atom_hf.data.answers import tidy_responses
 from atom_hf.data.columns import FLAGS
 from atom_hf.data.documents import Passage
 from atom_hf.data.encoding import Encoder, Labelled
@@ -103,7 +104,10 @@ def _example_records(
             for item, fits in zip(examples, may_fit, strict=True)
         ]
 
-    for example, sequences in _pipelined(read_examples(source, report), characters, encode):
+    examples = read_examples(source, report)
+    if encoder.tidies:
+        examples = tidy_responses(examples)
+    for example, sequences in _pipelined(examples, characters, encode):
         if not sequences:
             yield None
             continue

@@ -16,6 +16,7 @@ class Row(NamedTuple):
 
     where: str
     fields: dict[str, Any]
+    original: dict[str, Any] | None = None  # the same values, under their names as written
 
 
 @dataclass(frozen=True)
@@ -71,5 +72,6 @@ def as_row(where: str, value: object) -> Row:
         value = {"text": value}
     if not isinstance(value, dict | None):
         raise AtomError(f"{where} is a {type(value).__name__}, not an object with named fields.")
-    fields = (value or {}).items()  # NaN is how pandas spells a missing value
-    return Row(where, {column_name(name): item if item == item else None for name, item in fields})
+    # NaN is how pandas spells a missing value.
+    original = {name: item if item == item else None for name, item in (value or {}).items()}
+    return Row(where, {column_name(name): item for name, item in original.items()}, original)

@@ -70,7 +70,7 @@ class Store:
 def open_store(source: Source, encoder: Encoder, form: Documents | Examples) -> Store:
     templates = [item.template for item in encoder.renderers.values() if isinstance(form, Examples)]
     vocabulary = (encoder.specification, encoder.leading, encoder.ends)
-    key = (source.identity(), vocabulary, templates, form)
+    key = (source.identity(), vocabulary, templates, form, encoder.tidies)
 
     def build(folder: Path) -> None:
         logger.info(f"Tokenising {source.path}")

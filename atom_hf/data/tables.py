@@ -167,6 +167,10 @@ def _named_rows(
     names, previous = header.names, header
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise AtomError(f"{place} {header.number} names the column {twice[0]} twice. Rename one.")
+    titles = [  # each its own, though several columns may have none
+        title if name or names.index(name) == index else f"Unnamed: {index}"
+        for index, (name, title) in enumerate(zip(names, header.values, strict=True))
+    ]
     for row in rows:
         if not "".join(row.values).strip():
             continue
@@ -177,7 +181,10 @@ def _named_rows(
                 f'"quotes" around cells that hold {delimiter!r} or a line break.'
             )
         if row.values != header.values:
-            yield Row(where, dict(zip(names, row.values, strict=False)))
+            fields, original = (
+                dict(zip(keys, row.values, strict=False)) for keys in (names, titles)
+            )
+            yield Row(where, fields, original)
             previous = row
         elif not any(value.isdigit() or len(value) > PROSE for value in previous.values):
             raise AtomError(

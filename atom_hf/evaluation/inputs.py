@@ -3,15 +3,16 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-from transformers import PreTrainedModel
+from typing import TYPE_CHECKING
 
 from atom_hf.data.config import ReadingConfig
 from atom_hf.data.in_memory import Data, as_entries
 from atom_hf.data.sources import TEST, Source
-from atom_hf.formats.adapters import merge_adapter
 from atom_hf.modeling.errors import AtomError
 from atom_hf.validation import validated
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 def one_source(data: Data, reading: dict[str, object]) -> Source:
@@ -23,9 +24,14 @@ def one_source(data: Data, reading: dict[str, object]) -> Source:
 
 
 @contextmanager
-def evaluating(model: PreTrainedModel) -> Iterator[PreTrainedModel]:
+def evaluating(model: "PreTrainedModel") -> Iterator["PreTrainedModel"]:
     """Yields the model without dropout and with any adapter merged, and leaves it as it was."""
+    if not hasattr(model, "training"):  # loaded without torch
+        yield model
+        return
     if hasattr(model, "peft_config"):
+        from atom_hf.formats.adapters import merge_adapter
+
         model = merge_adapter(copy.deepcopy(model))
     was_training = model.training
     try:

@@ -1,4 +1,4 @@
-"""95% confidence intervals."""
+"""95% confidence intervals, and a paired test."""
 
 import math
 
@@ -25,3 +25,12 @@ def share_interval(successes: int, count: int) -> Interval:
     centre = successes + Z**2 / 2
     spread = Z * math.sqrt(successes * (count - successes) / count + Z**2 / 4)
     return max(0, centre - spread) / (count + Z**2), min(1, (centre + spread) / (count + Z**2))
+
+
+def sign_test(wins: int, losses: int) -> float:
+    """The exact two-sided p-value, if a win and a loss are equally likely."""
+    count, term, tail = wins + losses, 1, 0
+    for fewer in range(min(wins, losses) + 1):
+        tail += term
+        term = term * (count - fewer) // (fewer + 1)  # the next binomial coefficient
+    return min(1.0, 2 * tail / 2**count)

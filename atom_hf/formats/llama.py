@@ -10,6 +10,7 @@ from atom_hf.formats.tokenizer_files import SPELLINGS
 from atom_hf.modeling.prompts import leading_ids
 from atom_hf.modeling.strict_loading import read_json
 from atom_hf.prompt_formats import KEY, chat_template_of, prompt_format
+from atom_hf.task_record import LABELS, SCHEMA
 
 
 def write_llama(model: LlamaForCausalLM, tokenizer: PreTrainedTokenizerFast, folder: Path) -> None:
@@ -43,6 +44,7 @@ def write_llama(model: LlamaForCausalLM, tokenizer: PreTrainedTokenizerFast, fol
         "padding_side": "left",  # so that each prompt of a batch ends where generation starts
         KEY: prompt_format(tokenizer),
     }
+    settings |= {key: kept for key in (LABELS, SCHEMA) if (kept := tokenizer.init_kwargs.get(key))}
     _write_json(folder / "tokenizer_config.json", settings)
     template = chat_template_of(tokenizer)
     (folder / "chat_template.jinja").write_text(template, encoding="utf-8", newline="\n")

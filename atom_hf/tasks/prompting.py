@@ -1,19 +1,19 @@
 """Messages to prompt ids, in the format that a model was trained on."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from itertools import chain
+from typing import Any
 
 from jinja2 import TemplateError
 
 from atom_hf import prompt_formats
 from atom_hf.constraints.grammar import Grammar, compile_grammar
 from atom_hf.modeling.errors import AtomError
-from atom_hf.modeling.prompts import LONGEST_TOKEN, SURROGATE
+from atom_hf.modeling.interfaces import TextTokenizer
+from atom_hf.modeling.prompts import INSTRUCTION, LONGEST_TOKEN, SURROGATE, story_prompt
 from atom_hf.task_record import recorded_labels, recorded_schema
-from atom_hf.text_encoding import TextEncoder
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerFast
+from atom_hf.text_encoding import ESCAPE, TextEncoder
 
 Message = Mapping[str, Any]  # a role, a content that is text, and whatever else a template reads
 ROLES = ("system", "user", "assistant", "tool")
@@ -25,16 +25,19 @@ class TooLong(AtomError):
 
 class Prompter:
     def __init__(
-        self, tokenizer: "PreTrainedTokenizerFast", end_ids: Sequence[int], context: int
+        self, tokenizer: TextTokenizer, end_ids: Sequence[int], context: int, raw: bool = False
     ) -> None:
+        """`raw` treats any model as a base model."""
         self.tokenizer, self.end_ids, self.context = tokenizer, list(end_ids), context
         self.encoder = TextEncoder(tokenizer.backend_tokenizer, end_ids)
-        self.format = prompt_formats.prompt_format(tokenizer)
-        self.template = prompt_formats.chat_template_of(tokenizer)
-        self.labels, self.schema = recorded_labels(tokenizer), recorded_schema(tokenizer)
+        bare = prompt_formats.bare_template(tokenizer)
+        self.format = "raw" if raw else prompt_formats.prompt_format(tokenizer)
+        self.template = bare if raw else prompt_formats.chat_template_of(tokenizer)
+        self.labels = None if raw else recorded_labels(tokenizer)
+        self.schema = None if raw else recorded_schema(tokenizer)
         self.is_single_turn = self.format in ("prompt", "story") or bool(self.labels or self.schema)
         # With no frame, a prompt runs straight into its reply, which may open with a space.
-        self.is_frameless = self.template == prompt_formats.bare_template(tokenizer)
+        self.is_frameless = self.template == bare
         separated = prompt_formats.bare_template(tokenizer, prompt_formats.SEPARATOR)
         self.strips = self.template == separated  # as a sheet's cells were stripped in training
 
@@ -44,17 +47,22 @@ class Prompter:
         A special token's spelling stays text. Only in a `trusted` prompt that has no frame does it
         mean the token, as it does in training, since such a prompt may bring a frame of its own.
         """
-        system, turns = split_turns(messages)
+        system, turns = _split_turns(messages)
         if self.is_single_turn:
             if turns[-1][-1]["role"] != "user":
                 raise AtomError("This model answers one request, so end with the user's message.")
             turns = [turns[-1][-1:]]
         escapes = not (trusted and self.is_frameless)
-        while True:
-            ids = self._encode(system + [message for turn in turns for message in turn], escapes)
-            if not room or len(ids) + room <= self.context or len(turns) == 1:
-                return ids
-            turns = turns[1:]
+
+        def encode(first: int) -> list[int]:
+            return self._encode([*system, *chain(*turns[first:])], escapes)
+
+        def fits(ids: list[int]) -> bool:
+            return len(ids) + room <= self.context
+
+        if fits(whole := encode(0)) or not room:
+            return whole
+        return encode(bisect_left(range(len(turns) - 1), True, key=lambda n: fits(encode(n))))
 
     def grammar(
         self, choices: Iterable[str] | None = None, json_schema: Mapping[str, object] | None = None
@@ -65,6 +73,23 @@ class Prompter:
         return compile_grammar(
             self.tokenizer, self.end_ids, choices, json_schema, leading_space=self.is_frameless
         )
+
+    def spellings(self, replies: Sequence[str]) -> dict[str, list[list[int]]]:
+        """Each reply's ids after a prompt: with and without a space, where that may come first."""
+        starts = ["", " "] if self.is_frameless else [""]
+        texts = {
+            reply: [start + reply for start in starts if not start or start + reply not in replies]
+            for reply in replies
+        }
+        return {
+            reply: [
+                part.ids
+                for part in self.encoder.encode(
+                    [(self.encoder.escape(text), False) for text in variants]
+                )
+            ]
+            for reply, variants in texts.items()
+        }
 
     def _encode(self, messages: list[Message], escapes: bool) -> list[int]:
         if self.strips:
@@ -79,11 +104,33 @@ class Prompter:
         except (TemplateError, TypeError, ValueError) as error:
             raise AtomError(f"The messages do not fit the chat template: {error}") from error
         # Text past this length is sure not to fit, so it is not worth tokenising.
-        (encoded,) = self.encoder.encode([(text[: 2 * self.context * LONGEST_TOKEN], True)])
-        return encoded.ids or self.end_ids[:1]
+        text = text[: 2 * self.context * LONGEST_TOKEN]
+        if ESCAPE in text:  # which needs a copy of the tokenizer, and that is slow to make
+            return self.encoder.encode([(text, True)])[0].ids
+        ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return ids or self.end_ids[:1]
 
 
-def split_turns(messages: Sequence[Message]) -> tuple[list[Message], list[list[Message]]]:
+def continuation_lead(tokenizer: TextTokenizer, text: str) -> str | None:
+    """What goes before a text for the model to continue it. None if the model replies instead."""
+    trained = prompt_formats.prompt_format(tokenizer)
+    if trained == "story":
+        return "" if text.startswith(INSTRUCTION) else story_prompt()
+    return "" if trained == "raw" else None
+
+
+def as_messages(request: str | Sequence[Message], system: str | None = None) -> Sequence[Message]:
+    """A text is the user's message. `system` goes first, unless there is a system prompt."""
+    messages = (
+        request if isinstance(request, list | tuple) else [{"role": "user", "content": request}]
+    )
+    has_own = any(isinstance(item, Mapping) and item.get("role") == "system" for item in messages)
+    return (
+        [{"role": "system", "content": system}, *messages] if system and not has_own else messages
+    )
+
+
+def _split_turns(messages: Sequence[Message]) -> tuple[list[Message], list[list[Message]]]:
     """The system messages at the start, and the turns. Each user's message opens one."""
     system: list[Message] = []
     turns: list[list[Message]] = []

@@ -9,14 +9,8 @@ from atom_hf.data.records import Examples, read_records
 from atom_hf.data.rows import Report
 from atom_hf.data.sources import Source
 from atom_hf.tasks.prompting import Prompter
+from tests.atom_hf.tasks.support import said
 from tests.support import PUBLISHED, write_jsonl
-
-
-def said(*texts, system=None):
-    turns = [
-        {"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)
-    ]
-    return [{"role": "system", "content": system}] * bool(system) + turns
 
 
 def prompter_for(trained, template, context=1000):
