@@ -7,7 +7,6 @@ from pathlib import Path
 # One thread everywhere: workers share the cores, and bit-identity needs equal thread counts.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or TRL reports each trainer to the hub
-os.environ["HF_HUB_ETAG_TIMEOUT"] = "300"  # a machine's "for ever" can overflow the hub's client
 
 import pytest
 from huggingface_hub import constants, hf_api

@@ -18,7 +18,6 @@ from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.strict_loading import read_json
 
 INDEX = "model.safetensors.index.json"
-LONGEST_TIMEOUT = 2**31 // 1000  # seconds; the client's `poll` overflows beyond these 24 days
 
 
 def download(
@@ -31,7 +30,6 @@ def download(
         raise AtomError(f"{role}{source} does not exist, and is not a hub repo id.") from None
     if "/" in source and (parent := Path(source).parent).is_dir():  # "runs/bsae" is a typo
         raise AtomError(f"{role}{source} does not exist in the folder {parent}.")
-    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, LONGEST_TIMEOUT)
     try:
         return _snapshot(source, subfolder, files, hub)
     except AtomError:
