@@ -110,7 +110,7 @@ class _Reference:
         self.source, self.folder = source, locate(source)
         if layout and ModelFolder.open(self.folder).is_stock:
             raise AtomError(f"{source} is in the standard layout: leave out --{min(layout)}.")
-        model, self.tokenizer = load(self.folder, **layout)
+        model, self.tokenizer = load(self.folder, device=None, **layout)
         self.ids = self._ids(self.tokenizer)[: model.config.max_position_embeddings]
         self.logits = self._logits(model)
         self.model = merge_adapter(model)

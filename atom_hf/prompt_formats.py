@@ -19,7 +19,8 @@ UNMARKED_REPLY = "{% if message.role == 'assistant' %}{{ message.content + eos_t
 
 def prompt_format(tokenizer: TextTokenizer) -> PromptFormat:
     """As recorded or, for a model that was trained elsewhere, as its chat template suggests."""
-    if (recorded := tokenizer.init_kwargs.get(KEY)) in get_args(PromptFormat):
+    recorded: PromptFormat = tokenizer.init_kwargs.get(KEY, "")
+    if recorded in get_args(PromptFormat):
         return recorded
     if not tokenizer.chat_template:
         return "raw"

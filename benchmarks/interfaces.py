@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from subprocess import DEVNULL, check_output
 from typing import Any
 
 import psutil
@@ -164,7 +164,7 @@ def measure(corpus: Corpus) -> None:
     table(["Interface", "Small", "Peer", "Ten times larger", "Peer"], list(rows.values()))
 
 
-def _exported(corpus: Corpus, source: str, form: str, quantize: str = "f32") -> Path:
+def _exported(corpus: Corpus, source: str, form: Any, quantize: Any = "f32") -> Path:
     folder = corpus.work / f"exported-{form}-{quantize}"
     shutil.rmtree(folder, ignore_errors=True)
     return atom_hf.export(source, folder, format=form, quantize=quantize).path
@@ -196,14 +196,12 @@ def generate_and_pipeline(source: str, rounds: int, corpus: Corpus) -> None:
 
 
 def _run(command: list[str]) -> str:
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True)
-    return done.stdout.decode(errors="replace")
+    return check_output(command, stdin=DEVNULL, stderr=DEVNULL).decode(errors="replace")
 
 
 def _peak_megabytes(command: list[str]) -> float:
     """From a run of its own, as sampling this often slows it."""
-    quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-    process, peak = psutil.Popen(command, **quiet), 0
+    process, peak = psutil.Popen(command, stdin=DEVNULL, stdout=DEVNULL, stderr=DEVNULL), 0
     while process.poll() is None:
         with suppress(psutil.NoSuchProcess):
             peak = max(peak, process.memory_info().rss)

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -111,8 +111,8 @@ class Completion:
         return self
 
     def result(self) -> "Completion":
-        if self.wait().error:
-            raise self.error
+        if error := self.wait().error:
+            raise error
         return self
 
     def cancel(self) -> None:
@@ -120,7 +120,7 @@ class Completion:
             if not self.finish_reason:
                 self._finish("cancelled")
 
-    def _run(self, by_token: bool) -> Iterator[None]:
+    def _run(self, by_token: bool) -> Generator[None, None, None]:
         try:
             self.start()
             while generation := self._generation:
@@ -214,7 +214,7 @@ class Completion:
         self.finish_reason, self._generation = reason, None
 
 
-def in_order(completions: Iterable[Completion]) -> Iterator[Completion]:
+def in_order(completions: Iterable[Completion]) -> Generator[Completion, None, None]:
     """Runs them together, and yields each once it has finished. Closing this cancels the rest."""
     source, started = iter(completions), deque[Completion]()
     try:

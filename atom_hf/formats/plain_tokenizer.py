@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 
@@ -27,7 +27,7 @@ class PlainTokenizer:
         self.chat_template = template and with_reply_marks(template)
         roles = {role: _content(settings[role]) for role in ROLES if settings.get(role)}
         self.eos_token: str = roles["eos_token"]
-        self.eos_token_id: int = backend.token_to_id(self.eos_token)
+        self.eos_token_id = cast(int, backend.token_to_id(self.eos_token))  # checked on reading
         self.special_tokens_map = {"pad_token": self.eos_token} | roles
         self._size = backend.get_vocab_size()
 
@@ -38,7 +38,7 @@ class PlainTokenizer:
         return self.backend_tokenizer.get_vocab()
 
     def convert_ids_to_tokens(self, ids: list[int]) -> list[str]:
-        return [self.backend_tokenizer.id_to_token(token) for token in ids]
+        return [self.backend_tokenizer.id_to_token(token) or "" for token in ids]
 
     def encode(
         self, text: str, *, add_special_tokens: bool = True, verbose: bool = True

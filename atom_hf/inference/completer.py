@@ -26,7 +26,7 @@ class Completer(completer.Completer):
         """Inside this, a thread runs whatever is started, though nobody waits for it."""
         return self.decoder.in_background()
 
-    def complete(  # type: ignore[override]
+    def complete(
         self,
         prompt: str | Sequence[int],
         *,
@@ -49,7 +49,7 @@ class Completer(completer.Completer):
         unruled = copy.copy(self)
         unruled._stored = {}
         hooks = _GrammarHooks(grammar, self.end_ids[0], options.get("steer"))
-        own = {"min_new_tokens": 0, "steer": hooks.steer, "force": hooks.force}
+        own: dict[str, Any] = {"min_new_tokens": 0, "steer": hooks.steer, "force": hooks.force}
         completion = unruled.complete(prompt, **options | own)
         completion.validate = hooks.answer
         return completion

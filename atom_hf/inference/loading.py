@@ -57,7 +57,8 @@ def load_for_inference(
     """Gives the text that `load`'s pair would, and logs the device that it chose."""
     path = Path(locate(source))
     folder = None if (path / "adapter_config.json").exists() else ModelFolder.open(path)
-    device = announce_device(device, why_generate_on_cpu(folder and folder.parameters, quantize))
+    parameters = folder.parameters if folder else None
+    device = announce_device(device, why_generate_on_cpu(parameters, quantize))
     if device == "cpu" and folder and (pair := _without_torch(source, folder, quantize)):
         return pair
     from atom_hf.loading import load_merged

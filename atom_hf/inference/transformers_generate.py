@@ -128,7 +128,7 @@ class _Batch:
         kept = torch.ones_like(ids) if mask is None else mask
         self.rows = [row[keep.bool()].tolist() for row, keep in zip(ids, kept, strict=True)]
         self.end_ids = _ids(config.eos_token_id)
-        self.pad_id = next(iter(_ids(config.pad_token_id) + self.end_ids), None)
+        self.pad_id = next(iter(_ids(config.pad_token_id) + self.end_ids), 0)  # else unused
         self.unfinished = [True] * len(ids)
 
     @property
