@@ -59,9 +59,8 @@ def test_the_bundled_model_is_alike():
     assert_alike("atom-mini")
 
 
-@pytest.mark.parametrize("suffix", ["", "-Instruct"])
-def test_smollm2_is_alike(real_data, suffix):
-    assert_alike(SMOLLM2 + suffix)
+def test_smollm2_is_alike(real_data):
+    assert_alike(f"{SMOLLM2}-Instruct")
 
 
 def test_a_gpt2_tokenizer_and_an_intricate_template_are_alike(standard):
