@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from argparse import ArgumentParser, Namespace, _AppendAction, _SubParsersAction
+import re
+from argparse import ArgumentParser, ArgumentTypeError, Namespace, _AppendAction, _SubParsersAction
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+DEVICE_NAMES = "cpu, cuda, cuda:N, mps or xpu"
 Commands: TypeAlias = "_SubParsersAction[ArgumentParser]"
 
 
@@ -51,7 +53,14 @@ def add_model(parser: ArgumentParser) -> None:
 
 
 def add_device(parser: ArgumentParser) -> None:
-    parser.add_argument("--device", help=f"cpu, cuda, cuda:1, mps, ... (default: {RULE})")
+    parser.add_argument("--device", type=_device_name, help=f"{DEVICE_NAMES} (default: {RULE})")
+
+
+def _device_name(text: str) -> str:
+    """So that a misspelling is refused before torch is imported."""
+    if not re.fullmatch(r"auto|cpu|(cuda|mps|xpu)(:\d+)?", text):
+        raise ArgumentTypeError(f"{text!r} is no device. Use {DEVICE_NAMES}.")
+    return text
 
 
 def open_model(
