@@ -35,7 +35,6 @@ PARTS: dict[str, Callable[[Corpus], None]] = {
     "generate": partial(interfaces.generate_and_pipeline, "atom-mini", 3),
     "generate-smollm2": partial(interfaces.generate_and_pipeline, SMOLLM2, 1),
     "startup": interfaces.startup,
-    "smollm2-stream": interfaces.smollm2_stream,
     "interfaces": interfaces.measure,
     "tricks": tricks.measure,
 }

@@ -19,6 +19,7 @@ import transformers as hf
 import atom_hf
 from atom_hf.data.sources import EXAMPLES
 from atom_hf.exporting import export_llama
+from atom_hf.formats.gguf_file import write_gguf
 from benchmarks.contestants import SMOLLM2, launch, random_model, table
 from benchmarks.corpus import Corpus, read_stories
 from benchmarks.timing import in_turns, typical
@@ -164,17 +165,14 @@ def measure(corpus: Corpus) -> None:
     table(["Interface", "Small", "Peer", "Ten times larger", "Peer"], list(rows.values()))
 
 
-def _exported(corpus: Corpus, source: str, form: Any, quantize: Any = "f32") -> Path:
-    folder = corpus.work / f"exported-{form}-{quantize}"
-    shutil.rmtree(folder, ignore_errors=True)
-    return atom_hf.export(source, folder, format=form, quantize=quantize).path
-
-
 def generate_and_pipeline(source: str, rounds: int, corpus: Corpus) -> None:
     """The same calls on our class and on transformers' own, with the same fp32 weights."""
     hf.logging.set_verbosity_error()
     model, tokenizer = atom_hf.load(source)
-    llama = source if source == SMOLLM2 else _exported(corpus, source, "llama")
+    llama = source if source == SMOLLM2 else str(corpus.work / "stock-llama")
+    if llama != source:
+        shutil.rmtree(llama, ignore_errors=True)
+        export_llama(source, Path(llama), "f32")
     stock = hf.LlamaForCausalLM.from_pretrained(llama, dtype=torch.float32)
     inputs, pipeline = tokenizer(PROMPT, return_tensors="pt"), hf.pipeline
     calls = {"`model.generate`": [partial(one.generate, **inputs) for one in (model, stock)]}
@@ -195,10 +193,6 @@ def generate_and_pipeline(source: str, rounds: int, corpus: Corpus) -> None:
     table(["Model", f"{TOKENS} sampled tokens", "Tokens/s", "Stock Llama's", "Ratio"], rows)
 
 
-def _run(command: list[str]) -> str:
-    return check_output(command, stdin=DEVNULL, stderr=DEVNULL).decode(errors="replace")
-
-
 def _peak_megabytes(command: list[str]) -> float:
     """From a run of its own, as sampling this often slows it."""
     process, peak = psutil.Popen(command, stdin=DEVNULL, stdout=DEVNULL, stderr=DEVNULL), 0
@@ -209,33 +203,30 @@ def _peak_megabytes(command: list[str]) -> float:
     return peak / 1e6
 
 
-def _llama_cpp(program: str, folder: Path, flags: str) -> list[str]:
-    if not shutil.which(program):
-        raise SystemExit(f"This needs llama.cpp's {program} on the PATH.")
-    model = ["-m", str(folder / "model.gguf"), "-t", str(torch.get_num_threads())]
-    return [program, *model, "-n", str(TOKENS), *flags.split()]
-
-
 def startup(corpus: Corpus) -> None:
-    """Whole processes on atom-mini, with warm caches. llama.cpp gets the same fp32 weights."""
+    """Whole processes on atom-mini, with warm caches."""
+    if not shutil.which("llama-completion"):
+        raise SystemExit("This needs llama.cpp's llama-completion on the PATH.")
+    write_gguf(*atom_hf.load(), gguf := corpus.work / "startup.gguf", "f32")
+    peer = ["llama-completion", "-m", str(gguf), "-t", str(torch.get_num_threads()), "-p", PROMPT]
+    peer += "--temp {temperature} --top-k {top_k} --top-p {top_p}".format(**SAMPLING).split()
+    peer += ["--min-p", "0", "--ignore-eos", "-no-cnv"]
     ours = [sys.executable, "-m", "atom_hf"]
-    flags = [f"--{name}={value}" for name, value in SAMPLED.items()]
-    peer = "--temp {temperature} --top-k {top_k} --top-p {top_p} --min-p 0".format(**SAMPLING)
-    gguf, peer = _exported(corpus, "atom-mini", "gguf"), f"{peer} --ignore-eos -no-cnv"
     yardstick = "from transformers import LlamaForCausalLM"
     commands = {
         f"`{yardstick}`": [sys.executable, "-c", yardstick],
         "`atom-hf --help`": [*ours, "--help"],
-        f"`atom-hf generate`, {TOKENS} tokens": [*ours, "generate", PROMPT, *flags],
         "`atom-hf story`": [*ours, "story", "--words", "cat,moon,brave", "--seed", "0"],
-        f"`llama-completion`, {TOKENS} tokens": [
-            *_llama_cpp("llama-completion", gguf, peer),
-            *("-p", PROMPT),
-        ],
     }
+    for count in (TOKENS, 1):  # one token shows the start alone, however llama.cpp was built
+        settings = SAMPLING | {"min_new_tokens": count, "max_new_tokens": count}
+        flags = [f"--{name}={value}" for name, value in settings.items()]
+        commands[f"`atom-hf generate`, {count} new"] = [*ours, "generate", PROMPT, *flags]
+        commands[f"`llama-completion`, {count} new"] = [*peer, "-n", str(count)]
     peaks = {name: _peak_megabytes(command) for name, command in commands.items()}
     timers: dict[str, Callable[[], float]] = {
-        name: partial(_seconds, partial(_run, command)) for name, command in commands.items()
+        name: partial(_seconds, partial(check_output, command, stdin=DEVNULL, stderr=DEVNULL))
+        for name, command in commands.items()
     }
     seconds = in_turns(timers, 3)
     rows: list[list[object]] = [
@@ -243,23 +234,3 @@ def startup(corpus: Corpus) -> None:
         for name, value in seconds.items()
     ]
     table(["Whole process", "Seconds", "Of the import", "Peak MB"], rows)
-
-
-def smollm2_stream(corpus: Corpus) -> None:
-    """One stream, which memory bounds. llama-bench does not sample, and we do."""
-    pair, rows = atom_hf.load(SMOLLM2), list[list[object]]()
-    for quantize, form in ((None, "f16"), ("int8", "q8_0")):
-        write = partial(atom_hf.generate_text, *pair, PROMPT, quantize=quantize, **SAMPLED)
-        write(), write()  # packing, and the search for a draft length
-        gguf = _exported(corpus, SMOLLM2, "gguf", form)
-        bench = _llama_cpp("llama-bench", gguf, "-p 0 -r 1 -fa 0,1 -o json")
-        timers = {"ours": partial(_seconds, write), "theirs": partial(_best_seconds, bench)}
-        ours, theirs = (TOKENS / value for value in in_turns(dict(timers), 2).values())
-        rows.append(
-            [quantize or "exact", f"{ours:.0f}", form, f"{theirs:.0f}", f"{ours / theirs:.2f}x"]
-        )
-    table(["SmolLM2-135M, one stream", "Tokens/s", "llama.cpp", "Its tokens/s", "Ratio"], rows)
-
-
-def _best_seconds(llama_bench: list[str]) -> float:
-    return min(setting["avg_ns"] for setting in json.loads(_run(llama_bench))) / 1e9
