@@ -32,7 +32,7 @@ def test_saved_folders_work_alone_by_path_and_by_repo_id(cli, published, tmp_pat
     data, run = write_jsonl(tmp_path / "pairs.jsonl", pairs()), tmp_path / "run"
     cli("sft", "--model", published, "--data", data, "--output_dir", run, "--max_steps", 2,
         "--save_steps", 1)  # fmt: skip
-    greedy = ("The dog", "--temperature", 0, "--max_new_tokens", 20)
+    greedy = ("The dog", "--raw", "--temperature", 0, "--max_new_tokens", 20)
     final = cli("generate", *greedy, "--model", run).out[:-1]
     early = cli("generate", *greedy, "--model", run / "checkpoint-1").out[:-1]
     moved = hub.repos["someone/atom"] = run.rename(tmp_path / "moved")
