@@ -33,7 +33,7 @@ from atom_hf.training.record import as_planned_before, new_record, resolved_reci
 from atom_hf.training.run_folder import RunFolder
 from atom_hf.training.samples import sample
 from atom_hf.training.summary import describe, describe_cost
-from atom_hf.training.task import describe_accuracy, score_held_out
+from atom_hf.training.task import describe_accuracy, score_held_out, with_time_to_score
 
 logger = logging.getLogger(__name__)
 
@@ -108,7 +108,7 @@ def _train(
                 output.path, output.current.record()["results"], read_history(output.path), None
             )
         output.finalize(run)
-        return _report(output.current, setup, model)
+        return _report(output.current, setup, model, clock)
 
 
 def _set_up(asked: TrainingConfig, output: Path, earlier: RunFolder | None) -> Setup:
@@ -126,6 +126,7 @@ def _set_up(asked: TrainingConfig, output: Path, earlier: RunFolder | None) -> S
         data.train.tokens,
         data.validation.tokens,
     )
+    plan = with_time_to_score(plan, start)
     args = training_arguments(plan, output, validates=len(data.validation) > 0)
     recipe = resolved_recipe(config, plan, inputs)
     facts = {
@@ -145,7 +146,9 @@ def _set_up(asked: TrainingConfig, output: Path, earlier: RunFolder | None) -> S
     return Setup(config, inputs, plan, args, recipe, record)
 
 
-def _report(run: RunFolder, setup: Setup, trained: PreTrainedModel | None) -> TrainingRun:
+def _report(
+    run: RunFolder, setup: Setup, trained: PreTrainedModel | None, clock: Clock
+) -> TrainingRun:
     """Adds a task's score, the curve, the card and a sample to a model that is already in place."""
     record, history, text = run.record(), read_history(run.path), None
     results = record["results"]
@@ -153,7 +156,8 @@ def _report(run: RunFolder, setup: Setup, trained: PreTrainedModel | None) -> Tr
     if record.get("pending"):
         if is_task_model(start.tokenizer) and len(held_out):
             with _optional("the held-out score"):
-                results |= score_held_out(run.path, start, held_out, setup.config)
+                logger.info("Answering held-out rows.")
+                results |= score_held_out(run.path, start, held_out, setup.plan, clock)
                 run.update(results=results)
         with _optional(card.CURVE):
             _add_curve(run, history)

@@ -1,7 +1,10 @@
 """Finds out whether a run teaches a task, has the checkpoint record its answers, and scores it."""
 
 import logging
+import math
+import random
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
@@ -13,17 +16,19 @@ from atom_hf.evaluation.answers import is_right
 from atom_hf.evaluation.intervals import share_interval
 from atom_hf.inference.loading import load_for_inference
 from atom_hf.modeling.sampling import Sampling
-from atom_hf.task_record import record_answers
+from atom_hf.task_record import is_task_model, record_answers, recorded_labels
 from atom_hf.tasks.responder import Responder
-from atom_hf.training.config import TrainingConfig
 from atom_hf.training.data.corpus import Corpus, Data
 from atom_hf.training.models import Start
+from atom_hf.training.plan import Plan
+from atom_hf.training.progress import Clock
 
 logger = logging.getLogger(__name__)
 
 SAMPLE = 200  # rows, which are enough to rule out most data
-MOST_SCORED = 1000  # held-out rows, which put an accuracy within about three points
-MOST_SCORED_IN_TIME = 100  # under --time, whose plan leaves no room for more
+FEWEST_SCORED, MOST_SCORED = 16, 1000  # held-out rows. The most give about three points either way.
+SCORED_TOKENS = 0.1  # at most, as a share of those trained on
+SCORING_TIME = 0.05  # as a share of --time
 
 
 def record_task(start: Start, data: Data | None) -> None:
@@ -44,17 +49,30 @@ def record_task(start: Start, data: Data | None) -> None:
     settings.max_new_tokens = max(Sampling.max_new_tokens, 2 * longest)
 
 
+def with_time_to_score(plan: Plan, start: Start) -> Plan:
+    seconds = SCORING_TIME * (plan.config.time or 0) * is_task_model(start.tokenizer)
+    return replace(plan, closing_seconds=plan.closing_seconds + seconds)
+
+
 def score_held_out(
-    folder: Path, start: Start, held_out: Corpus, config: TrainingConfig
+    folder: Path, start: Start, held_out: Corpus, plan: Plan, clock: Clock
 ) -> dict[str, float]:
-    """The saved model's results, as `eval task` would give them."""
-    rows = spread(held_out, MOST_SCORED_IN_TIME if config.time else MOST_SCORED)
-    logger.info(f"Answering {len(rows):,} held-out rows.")
-    prompts, expected = zip(*exchanges(start, held_out, rows), strict=True)
-    device = "cpu" if config.use_cpu else None
-    replies = Responder(*load_for_inference(folder, device)).replies(prompts)
-    right = sum(map(is_right, (reply.text for reply in replies), expected))
-    return {"eval_accuracy": right / len(rows), "eval_rows": len(rows)}
+    """The saved model's accuracy on as many rows as the run's size, or its time, pays for."""
+    affordable = len(held_out.spread(min(plan.eval_tokens, int(SCORED_TOKENS * plan.tokens))))
+    rows = spread(held_out, min(max(FEWEST_SCORED, affordable), MOST_SCORED))
+    random.Random(0).shuffle(rows)  # so that the first ones are a fair sample
+    # A reply much longer than any response is wrong however it would end.
+    longest = max(np.count_nonzero(held_out[row]["trained"]) for row in rows)
+    model, tokenizer = load_for_inference(folder, "cpu" if plan.config.use_cpu else None)
+    limit = None if recorded_labels(tokenizer) else 2 * int(longest)
+    responder, right = Responder(model, tokenizer, max_new_tokens=limit), list[bool]()
+    seconds = plan.config.time or math.inf
+    step = FEWEST_SCORED if plan.config.time else len(rows)
+    while len(right) < len(rows) and not (right and clock.elapsed() > seconds):
+        block = rows[len(right) : len(right) + step]
+        prompts, expected = zip(*exchanges(start, held_out, block), strict=True)
+        right += map(is_right, (reply.text for reply in responder.replies(prompts)), expected)
+    return {"eval_accuracy": sum(right) / len(right), "eval_rows": len(right)}
 
 
 def describe_accuracy(results: dict[str, float]) -> str:

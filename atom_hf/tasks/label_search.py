@@ -5,6 +5,7 @@ bounds that of every label under it, so most branches are never run. With the en
 a prompt is computed once for all of its branches.
 """
 
+import heapq
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,6 +20,8 @@ from atom_hf.modeling.completion import Completion, in_order
 from atom_hf.modeling.errors import AtomError
 
 NEGLIGIBLE = 1e-4  # of the likeliest label's probability
+# For the winner alone. A model that has not learnt the labels seldom ends one, so no bound helps.
+MOST_BRANCHES = 8
 # Prompts go in chunks, which have to stay in the prefix cache from their first round to their last.
 FIRST_CHUNK, LARGEST_CHUNK = 16, 256
 CACHED_TOKENS = 8192  # as the engine has for atom-mini and for SmolLM2
@@ -38,10 +41,14 @@ class Branch(NamedTuple):
 
 class LabelSearch:
     def __init__(
-        self, completer: Completer, spellings: Mapping[str, list[list[int]]], cutoff: float
+        self, completer: Completer, spellings: Mapping[str, list[list[int]]], only_winner: bool
     ) -> None:
-        """Labels under `cutoff` times the likeliest may get 0. At 1, only the winner is right."""
-        self.completer, self.labels, self.margin = completer, list(spellings), math.log(cutoff)
+        """With `only_winner`, the probabilities are good only for telling which is the largest."""
+        self.completer, self.labels = completer, list(spellings)
+        ways = max(map(len, spellings.values()))
+        # A label with two spellings can win by their sum, though neither would alone.
+        self.margin = 0 if only_winner and ways == 1 else math.log(NEGLIGIBLE)
+        self.most_branches = ways * (MOST_BRANCHES if only_winner else len(spellings))
         self.root, self.depth = Node(), 0
         for label, variants in spellings.items():
             for tokens in variants:
@@ -72,11 +79,14 @@ class _Search:
         self.shared, self.prompt = shared, prompt or []
         self.frontier = [Branch(0.0, [], shared.root)] if prompt else []
         self.scores: dict[str, float] = {}
+        self.branches_left = shared.most_branches
 
     def descents(self) -> list[Completion]:
         # Pruning only between rounds keeps the result free of the order in which steps are run.
         floor = max(self.scores.values(), default=-math.inf) + self.shared.margin
-        branches, self.frontier = [item for item in self.frontier if item.score > floor], []
+        hopeful, self.frontier = [item for item in self.frontier if item.score > floor], []
+        branches = heapq.nlargest(self.branches_left, hopeful, key=lambda item: item.score)
+        self.branches_left -= len(branches)
         return [
             self.shared.completer.complete(
                 self.prompt + branch.tokens,

@@ -13,7 +13,7 @@ from atom_hf.modeling.completion import Completion, in_order
 from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.interfaces import LanguageModel, TextTokenizer
 from atom_hf.modeling.sampling import Sampling, SamplingOptions
-from atom_hf.tasks.label_search import NEGLIGIBLE, LabelSearch
+from atom_hf.tasks.label_search import LabelSearch
 from atom_hf.tasks.prompting import Message, Prompter, TooLong
 
 Prompt = list[int] | AtomError  # ids, or why a row has none
@@ -114,10 +114,7 @@ class Responder:
             yield Reply(None, prompt) if isinstance(prompt, AtomError) else reply
 
     def _search(self, choices: Sequence[str]) -> LabelSearch:
-        spellings = self.prompter.spellings(choices)
-        # A label with two spellings can win by their sum, though neither would alone.
-        only_winner = self.threshold is None and not self.prompter.is_frameless
-        return LabelSearch(self.completer, spellings, 1 if only_winner else NEGLIGIBLE)
+        return LabelSearch(self.completer, self.prompter.spellings(choices), self.threshold is None)
 
     def _label(self, probabilities: dict[str, float]) -> Reply:
         best = max(probabilities, key=probabilities.__getitem__, default=None)

@@ -3,13 +3,14 @@ import json
 import random
 
 import pytest
-from transformers import LlamaForCausalLM
 
 import atom_hf
+from atom_hf.inference.completer import Completer
 from tests.atom_hf.tasks.support import COLUMNS, LABELS, PETS, tickets
 from tests.support import PUBLISHED, write_jsonl
 
 QUICK = {"model": PUBLISHED, "learning_rate": 5e-3, "batch_size": 16, "threads": 1}
+QUICK |= {"eval_strategy": "no", "save_strategy": "no"}
 
 
 @pytest.fixture(scope="session")
@@ -42,12 +43,22 @@ def extractor(tmp_path_factory):
             {"prompt": prompt, "completion": json.dumps(dict(fields), indent=number % 2 or None)}
         )
     data = write_jsonl(folder / "pets.jsonl", rows)
-    return atom_hf.sft(data=data, output_dir=folder / "run", max_steps=80, **QUICK)
+    return atom_hf.sft(data=data, output_dir=folder / "run", max_steps=60, **QUICK)
 
 
 @pytest.fixture(scope="session")
-def stock(tiny):
-    """The tiny model as transformers alone runs it."""
-    model = LlamaForCausalLM(tiny[0].config).eval()
-    model.load_state_dict(tiny[0].state_dict())
-    return model
+def stock(tiny, as_stock):
+    return as_stock(tiny[0])
+
+
+@pytest.fixture
+def made(monkeypatch):
+    """The completions that are asked for."""
+    completions, complete = [], Completer.complete
+
+    def record(*args, **options):
+        completions.append(complete(*args, **options))
+        return completions[-1]
+
+    monkeypatch.setattr(Completer, "complete", record)
+    return completions

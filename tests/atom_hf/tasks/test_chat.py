@@ -9,7 +9,6 @@ from transformers import AutoTokenizer, LlamaForCausalLM
 
 import atom_hf
 from atom_hf import AtomError, prompt_formats
-from atom_hf.inference.completer import Completer
 from atom_hf.inference.loading import load_for_inference
 from tests.atom_hf.tasks.support import said
 from tests.support import PUBLISHED, SMOLLM2, python
@@ -66,14 +65,8 @@ def test_the_command_keeps_the_conversation_until_it_is_cleared(talker, stock, c
     assert printed == f"{first}\n{second}\n{third}\n"
 
 
-def test_earlier_turns_are_not_computed_again(talker, monkeypatch):
+def test_earlier_turns_are_not_computed_again(talker, made):
     _, model, tokenizer = talker
-    made, complete = [], Completer.complete
-    monkeypatch.setattr(
-        Completer,
-        "complete",
-        lambda *args, **options: made.append(complete(*args, **options)) or made[-1],
-    )
     reply = atom_hf.chat(model, tokenizer, "Lily had a hat.", max_new_tokens=4, temperature=0)
     atom_hf.chat(model, tokenizer, said("Lily had a hat.", reply, "Why?"), max_new_tokens=4)
     assert made[1].cached_tokens >= len(made[0].prompt_ids)

@@ -7,7 +7,6 @@ import torch
 
 import atom_hf
 from atom_hf import AtomError
-from atom_hf.inference.completer import Completer
 from tests.atom_hf.tasks.support import LABELS, tickets
 from tests.support import through_torch
 
@@ -39,13 +38,13 @@ def test_probabilities_are_those_of_whole_labels(tiny, stock, on_torch):
         assert result.label == winner == max(expected, key=expected.get)
 
 
-def test_a_prompt_is_computed_once_and_hopeless_labels_not_at_all(router, monkeypatch):
-    made, complete = [], Completer.complete
-    monkeypatch.setattr(
-        Completer,
-        "complete",
-        lambda *args, **options: made.append(complete(*args, **options)) or made[-1],
-    )
+def test_a_model_that_never_learnt_the_labels_is_not_run_on_them_all(tiny, made):
+    choices = [f"{letter}_{number}" for letter in "abc" for number in range(30)]
+    assert atom_hf.chat(*tiny, "Tom saw", choices=choices) in choices
+    assert len(made) <= 16
+
+
+def test_a_prompt_is_computed_once_and_hopeless_labels_not_at_all(router, made):
     choices = [*LABELS, *(f"{letter}{number}" for letter in "QXZ" for number in range(30))]
     atom_hf.classify(*atom_hf.load(router.output_dir), ["1 my"], choices)
     assert 1 < len(made) < 10

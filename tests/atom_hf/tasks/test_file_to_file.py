@@ -75,7 +75,7 @@ def test_no_cell_of_a_sheet_is_a_formula(words, cli, tmp_path):
 
 
 def test_a_killed_job_goes_on_to_the_same_file(words, cli, refusal, tmp_path):
-    rows, output = [{"text": text} for text, _ in tickets(1500)], tmp_path / "out.jsonl"
+    rows, output = [{"text": text} for text, _ in tickets(400)], tmp_path / "out.jsonl"
     sampled = ["--raw", "--temperature", 2, "--seed", 1, "--max_new_tokens", 20]
     command = [sys.executable, "-m", "atom_hf", *map(str, words(rows) + sampled)]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
@@ -115,6 +115,7 @@ def test_nothing_is_overwritten(words, cli, refusal, tmp_path):
 
 def test_a_conversation_is_answered_and_a_missing_column_is_named(words, cli, refusal, tmp_path):
     assert "found: body" in refusal(*words([{"body": "1 my tea"}]))
+    assert "No row got a response" in refusal(*words([{"text": ""}]))
     assert "must end in" in refusal(*words([{"text": "a"}], "out.txt"))
     turns = [{"from": "human", "value": "1 my card"}, {"from": "gpt", "value": "?"}]
     cli(*words([{"conversations": turns}]))

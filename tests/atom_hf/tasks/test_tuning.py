@@ -11,7 +11,7 @@ from atom_hf.data.answers import infer_labels, infer_schema
 from atom_hf.evaluation import answers
 from atom_hf.evaluation.intervals import sign_test
 from atom_hf.task_record import is_task_model, recorded_labels, recorded_schema
-from tests.atom_hf.tasks.support import FLAGS, LABELS, PETS, read_jsonl, tickets
+from tests.atom_hf.tasks.support import COLUMNS, FLAGS, LABELS, PETS, read_jsonl, tickets
 from tests.support import PUBLISHED, pairs, record_of, write_jsonl
 
 
@@ -31,7 +31,7 @@ def test_a_run_ends_with_its_held_out_accuracy(router, sheet, cli, tmp_path):
         == 1
     )
     held = write_jsonl(
-        tmp_path / "held.jsonl", [{"Ticket Text": a, "Team": b} for a, b in tickets(40, 1)]
+        tmp_path / "held.jsonl", [{"Ticket Text": a, "Team": b} for a, b in tickets(16, 1)]
     )
     adapter = [
         "--model",
@@ -49,6 +49,13 @@ def test_a_run_ends_with_its_held_out_accuracy(router, sheet, cli, tmp_path):
     )
     assert 0 < result["accuracy"] < 1
     assert f"Held-out accuracy: {result['accuracy']:.1%} [" in notes
+
+
+@pytest.mark.parametrize("length", [{"max_steps": 1}, {"time": "1s"}])
+def test_a_short_run_scores_few_rows(sheet, tmp_path, length):
+    held = [{"Ticket Text": text, "Team": team} for text, team in tickets(200, 1)]
+    given = {"model": PUBLISHED, "eval_data": held, "batch_size": 8, "output_dir": tmp_path}
+    assert atom_hf.sft(sheet, **given, **COLUMNS, **length).results["eval_rows"] == 16
 
 
 def test_tuning_on_free_text_forgets_the_labels(router, tmp_path):
