@@ -15,6 +15,7 @@ COMMANDS = {
     "story": ("story", "write a story that uses your words"),
     "generate": ("generate", "answer a prompt or each row of a file, or continue a text"),
     "chat": ("chat", "talk to a model"),
+    "serve": ("serve", "serve a model through OpenAI's API"),
     "playground": ("playground", "try a model in the browser"),
     "pretrain": ("train", "train on plain text, from scratch or from weights"),
     "sft": ("train", "fine-tune on prompts and responses"),
