@@ -18,7 +18,7 @@ from atom_hf.files import write_whole
 from atom_hf.hub import card
 from atom_hf.loading import load
 from atom_hf.modeling.errors import AtomError
-from atom_hf.task_record import is_task_model
+from atom_hf.task_record import is_task_model, recorded_labels
 from atom_hf.training.arguments import check_launch, training_arguments
 from atom_hf.training.checkpoints import Checkpointer
 from atom_hf.training.config import TrainingConfig
@@ -31,7 +31,7 @@ from atom_hf.training.process import restoring_process
 from atom_hf.training.progress import Clock, draw_curve, read_history
 from atom_hf.training.record import as_planned_before, new_record, resolved_recipe
 from atom_hf.training.run_folder import RunFolder
-from atom_hf.training.samples import sample
+from atom_hf.training.samples import SHORT, sample
 from atom_hf.training.summary import describe, describe_cost
 from atom_hf.training.task import describe_accuracy, score_held_out, with_time_to_score
 
@@ -182,7 +182,8 @@ def _report(
         logger.info(describe_accuracy(results))
     if trained is not None:
         with _optional("a sample"):
-            text = sample(setup.inputs, 200 if setup.config.task == "sft" else 80)
+            tokens = 200 if setup.config.task == "sft" else 80
+            text = sample(setup.inputs, SHORT if recorded_labels(start.tokenizer) else tokens)
     return TrainingRun(run.path, results, history, text)
 
 

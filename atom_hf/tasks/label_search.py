@@ -5,7 +5,6 @@ bounds that of every label under it, so most branches are never run. With the en
 a prompt is computed once for all of its branches.
 """
 
-import heapq
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,8 +19,9 @@ from atom_hf.modeling.completion import Completion, in_order
 from atom_hf.modeling.errors import AtomError
 
 NEGLIGIBLE = 1e-4  # of the likeliest label's probability
-# For the winner alone. A model that has not learnt the labels seldom ends one, so no bound helps.
-MOST_BRANCHES = 8
+# A model that has not learnt the labels finds them all unlikely, so no bound prunes. Where only the
+# winner is wanted and none reaches that probability, so many branches are enough.
+UNLIKELY, MOST_BRANCHES = 1e-3, 8
 # Prompts go in chunks, which have to stay in the prefix cache from their first round to their last.
 FIRST_CHUNK, LARGEST_CHUNK = 16, 256
 CACHED_TOKENS = 8192  # as the engine has for atom-mini and for SmolLM2
@@ -83,9 +83,13 @@ class _Search:
 
     def descents(self) -> list[Completion]:
         # Pruning only between rounds keeps the result free of the order in which steps are run.
-        floor = max(self.scores.values(), default=-math.inf) + self.shared.margin
-        hopeful, self.frontier = [item for item in self.frontier if item.score > floor], []
-        branches = heapq.nlargest(self.branches_left, hopeful, key=lambda item: item.score)
+        best = max(self.scores.values(), default=-math.inf)
+        floor = best + self.shared.margin
+        ranked = sorted(
+            (item for item in self.frontier if item.score > floor), key=lambda item: -item.score
+        )
+        most = max(0, self.branches_left) if best < math.log(UNLIKELY) else len(ranked)
+        branches, self.frontier = ranked[:most], ranked[most:]
         self.branches_left -= len(branches)
         return [
             self.shared.completer.complete(
