@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from atom_hf.modeling.modeling_atom import AtomModel as AtomModel
     from atom_hf.modeling.prompts import story_prompt as story_prompt
     from atom_hf.stories.writing import Story as Story
+    from atom_hf.stories.writing import write_stories as write_stories
     from atom_hf.stories.writing import write_story as write_story
     from atom_hf.tasks.chat import chat as chat
     from atom_hf.tasks.chat import stream_chat as stream_chat
@@ -54,6 +55,7 @@ _MODULES = {
     "stream_chat": "tasks.chat",
     "stream_text": "modeling.generation",
     "upload": "hub.upload",
+    "write_stories": "stories.writing",
     "write_story": "stories.writing",
 }
 __all__ = list(_MODULES)

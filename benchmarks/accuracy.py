@@ -1,9 +1,6 @@
-"""What the engine and the story guide cost in quality."""
+"""What the engine costs in quality."""
 
 import json
-import random
-import time
-from statistics import median
 from typing import Any
 
 import numpy as np
@@ -19,12 +16,8 @@ from atom_hf.engine.scheduler import Engine
 from atom_hf.engine.torch_model import engine_for
 from atom_hf.modeling.interfaces import Request as EngineRequest
 from atom_hf.modeling.sampling import Sampling
-from atom_hf.stories.annotation import content_words
-from atom_hf.stories.request import Request
 from benchmarks.contestants import SMOLLM2, table
-from benchmarks.corpus import Corpus, read_stories
-
-TRIPLES = 200
+from benchmarks.corpus import Corpus
 
 
 def engine_of(model: Any, quantised: bool = False) -> Engine:
@@ -68,44 +61,3 @@ def engine(corpus: Corpus) -> None:
         change = f"{rounded / exact - 1:+.2%} on {windows[:, 1:].size:,} tokens"
         rows.append([name, f"{gap:.1e}", f"{same} of {len(openings)}", change])
     table(["Model", "Largest logit difference", "Same greedy text", "int8 perplexity"], rows)
-
-
-def triples(corpus: Corpus) -> list[list[str]]:
-    """From held-out stories. In every other one, a word gives way to one from Wikipedia."""
-    draws = random.Random(1)
-    foreign = content_words((corpus.folder / "wikitext2-test.txt").read_text())
-    found = [
-        draws.sample(content_words(story), 3)
-        for story in read_stories(corpus.valid)[200:][:TRIPLES]
-    ]
-    for words in found[::2]:
-        words[draws.randrange(3)] = draws.choice(foreign)
-    return found
-
-
-@torch.no_grad()
-def judged_perplexity(judge: Any, texts: list[str]) -> float:
-    rows = [judge[1](judge[1].eos_token + text, return_tensors="pt").input_ids for text in texts]
-    with torch.autocast("cpu", torch.bfloat16):
-        nats = sum(judge[0](ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in rows)
-    return float(np.exp(nats / sum(ids.numel() - 1 for ids in rows)))
-
-
-def guide(corpus: Corpus) -> None:
-    (model, tokenizer), asked = atom_hf.load(), triples(corpus)
-    guided, seconds = [], []
-    for seed, words in enumerate(asked):
-        began = time.perf_counter()
-        guided.append(atom_hf.write_story(model, tokenizer, words, seed=seed).text)
-        seconds.append(time.perf_counter() - began)
-    prompts = [atom_hf.story_prompt(words) for words in asked]
-    unaided = model.generate_text(tokenizer, prompts, seed=0, return_full_text=False)
-    judge = atom_hf.load(SMOLLM2)
-    rows: list[list[object]] = []
-    for name, texts in (("Unaided", unaided), ("write_story", guided)):
-        pairs = zip(asked, texts, strict=True)
-        whole = sum(not Request.parse(words).missing(text) for words, text in pairs)
-        summaries = sum("Summary:" in text for text in texts)
-        rows.append([name, whole, summaries, f"{judged_perplexity(judge, texts):.2f}"])
-    table([f"Of {len(asked)} stories", "Hold every word", "Hold Summary:", "Perplexity"], rows)
-    print(f"write_story took a median {median(seconds):.2f} s, and at most {max(seconds):.2f} s.\n")

@@ -113,10 +113,10 @@ def _stories(options: Namespace) -> None:
         return
     rows = []
     for name, unaided in result.unaided.items():
-        both = (unaided, result.guided[name])
-        shares = [_with_interval(item.share, item.interval, ".1%") for item in both]
+        columns = (unaided, result.guided[name], result.real[name])
+        shares = [_with_interval(item.share, item.interval, ".1%") for item in columns]
         rows.append([name, unaided.stories, *shares])
-    print(table(["Measure", "Stories", "Unaided", "Guided"], rows))
+    print(table(["Measure", "Stories", "Unaided", "Guided", "Real"], rows))
     print("\nHelp needed:", ", ".join(f"{how} {number}" for how, number in result.help.items()))
 
 

@@ -3,13 +3,14 @@
 from argparse import Namespace
 from importlib.util import find_spec
 
-from atom_hf.cli.options import Commands, add_command, add_model, open_model
+from atom_hf.cli.options import Commands, add_command, add_device, add_model, open_for_inference
 from atom_hf.modeling.errors import AtomError
 
 
 def add_to(commands: Commands) -> None:
     playground = add_command(commands, "playground", "try a model in the browser", _playground)
     add_model(playground)
+    add_device(playground)
     playground.add_argument("--host", default="127.0.0.1", help="default: this machine only")
     playground.add_argument("--port", type=int, help="default: the first free one from 7860")
 
@@ -19,4 +20,4 @@ def _playground(options: Namespace) -> None:
         raise AtomError('The playground needs Gradio: pip install "gradio>=6"')
     from atom_hf.playground import serve
 
-    serve(*open_model(options.model), options.host, options.port)
+    serve(*open_for_inference(options), options.model, options.host, options.port)

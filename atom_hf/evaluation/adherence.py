@@ -2,8 +2,9 @@
 
 import logging
 import random
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -22,15 +23,17 @@ from atom_hf.data.sources import EXAMPLES, Source
 from atom_hf.evaluation.inputs import evaluating, one_source
 from atom_hf.evaluation.intervals import Interval, ratio_interval, share_interval
 from atom_hf.modeling.errors import AtomError
-from atom_hf.modeling.generation import generate_text
 from atom_hf.stories.annotation import annotate
+from atom_hf.stories.lexicon import is_english
 from atom_hf.stories.request import Request
-from atom_hf.stories.text import WORD, ends_cleanly, features_of
-from atom_hf.stories.writing import Story, story_settings, write_story
+from atom_hf.stories.text import WORD, ends_cleanly, features_of, repeats
+from atom_hf.stories.writing import Story, Writer
 
 logger = logging.getLogger(__name__)
 
 PHRASE = 4  # words
+KNOWN_FROM = 3  # uses in the real stories, which make a word of one that no dictionary has
+DOUBLED = re.compile(r"\b(\w+) and \1\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class Adherence:
     stories: int
     unaided: dict[str, Share]  # by measure, such as "all words"
     guided: dict[str, Share]
+    real: dict[str, Share]  # of the stories that the requests were made from
     help: dict[str, int]  # how many stories needed each kind
 
 
@@ -63,29 +67,32 @@ def evaluate_stories(
     """
     reading = {name: settings.pop(name) for name in ReadingConfig.model_fields if name in settings}
     source = one_source(data, reading)
-    requests = list(islice(requests_from(source, seed), max(0, stories)))
-    if not requests:
+    made = list(islice(requests_from(source, seed), max(0, stories)))
+    if not made:
         raise AtomError(f"{source.path} has no story with three content words.")
+    requests, real = zip(*made, strict=True)
     unaided, guided = [], []
     with evaluating(model) as llama:
         bar = tqdm(requests, unit=" stories", leave=False, disable=None)
         for own_seed, request in enumerate(bar, seed):
-            own = story_settings(llama, tokenizer, request, settings)
-            unaided.append(generate_text(llama, tokenizer, request.prompt, seed=own_seed, **own))
+            writer = Writer(llama, tokenizer, request, settings)
+            unaided.append(writer.unaided(own_seed))
             try:
-                story = write_story(llama, tokenizer, **vars(request), seed=own_seed, **settings)
+                guided += writer.stories(1, own_seed)
             except AtomError:
-                story = Story("", own_seed, "failed", 0)
-            guided.append(story)
+                guided.append(Story("", own_seed, "failed", 0))
+    known = Counter(word for text in real for word in WORD.findall(text.lower()))
     return Adherence(
         stories=len(requests),
-        unaided=score_stories(requests, unaided),
-        guided=score_stories(requests, [story.text for story in guided]),
+        unaided=score_stories(requests, unaided, known),
+        guided=score_stories(requests, [story.text for story in guided], known),
+        real=score_stories(requests, real, known),
         help=dict(Counter(story.help for story in guided)),
     )
 
 
-def requests_from(source: Source, seed: int) -> Iterator[Request]:
+def requests_from(source: Source, seed: int) -> Iterator[tuple[Request, str]]:
+    """Each with the story that it was made from."""
     rng, report = random.Random(seed), Report()
     texts = (passage.text for passage in read_passages(source, report))
     if holds_examples(source):
@@ -95,10 +102,20 @@ def requests_from(source: Source, seed: int) -> Iterator[Request]:
             logger.info(f"{source.path}: {report}")
         for row in annotate(text, rng):
             with suppress(AtomError):  # a sentence with a control character, say
-                yield Request.parse(row.words, row.features, None, row.sentence)
+                yield Request.parse(row.words, row.features, None, row.sentence), text
 
 
-def score_stories(requests: list[Request], texts: list[str]) -> dict[str, Share]:
+def invented_words(text: str, request: Request, known: Counter[str]) -> list[str]:
+    """Those that were not requested, are not English, and are not `known` from real stories."""
+    for pattern in request.patterns.values():
+        text = pattern.sub("", text)
+    words = re.findall(r"[^\W\d_]+(?:['\u2019][a-z]+)?", text.lower())
+    return [word for word in words if known[word] < KNOWN_FROM and not is_english(word)]
+
+
+def score_stories(
+    requests: Sequence[Request], texts: Sequence[str], known: Counter[str]
+) -> dict[str, Share]:
     outcomes = defaultdict(list)
     parts = defaultdict(list)  # (hits, out of) per story, since a story's words go together
     for request, text in zip(requests, texts, strict=True):
@@ -111,9 +128,9 @@ def score_stories(requests: list[Request], texts: list[str]) -> dict[str, Share]
         for feature in request.features:
             outcomes[feature].append(feature in features_of(text))
         outcomes["clean ending"].append(ends_cleanly(text))
-        words = WORD.findall(text.lower())
-        phrases = [tuple(words[at : at + PHRASE]) for at in range(len(words) - PHRASE + 1)]
-        parts["repeated phrases"].append((len(phrases) - len(set(phrases)), len(phrases)))
+        outcomes["invented words"].append(bool(invented_words(text, request, known)))
+        outcomes['"X and X"'].append(bool(DOUBLED.search(text)))
+        parts["repeated phrases"].append(repeats(text, PHRASE))
     results = {
         name: Share(float(np.mean(hits)), share_interval(sum(hits), len(hits)), len(hits))
         for name, hits in outcomes.items()

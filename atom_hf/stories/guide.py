@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from transformers import PreTrainedTokenizerFast
 
 from atom_hf.modeling.errors import AtomError
+from atom_hf.modeling.interfaces import TextTokenizer
 from atom_hf.stories.annotation import FUNCTION_WORDS
 from atom_hf.stories.request import TRAILER, Request
 from atom_hf.stories.text import ends_cleanly, whole_sentences
@@ -17,22 +17,20 @@ from atom_hf.stories.text import ends_cleanly, whole_sentences
 # grows slowly, the phrase lands where the model found it least surprising.
 START, SLOPE = 1.0, 0.09
 UNSEEN_TOKEN = 1.5  # nats that each further token of a word is taken to cost
+MID_WORD = 0.2  # the chance that a word goes on, above which no phrase may cut it short
 GAP = 8  # tokens between placed phrases, so that they make no list
 TAIL = 16  # tokens that follow the last one, so that it is not tacked on
 WIND_DOWN = 32  # with this few tokens left, the story stops at a sentence's end
-LAST_RESORT = 100.0  # nats charged for a full stop in mid-sentence, so that any other story wins
 # A tiny model that is asked for a word of several tokens keeps starting it and misspelling it.
 STAMMER = 3.0  # nats taken off such a word's first token, unless that is a word like "to"
 
-_JOINERS: WeakKeyDictionary[PreTrainedTokenizerFast, np.ndarray] = WeakKeyDictionary()
+_JOINERS: WeakKeyDictionary[TextTokenizer, np.ndarray] = WeakKeyDictionary()
 
 
 class Spellings:
     """The token ids of a request's phrases, which all its candidates share."""
 
-    def __init__(
-        self, request: Request, tokenizer: PreTrainedTokenizerFast, end_ids: list[int]
-    ) -> None:
+    def __init__(self, request: Request, tokenizer: TextTokenizer, end_ids: list[int]) -> None:
         self.request, self.tokenizer, self.end_ids = request, tokenizer, end_ids
         self.patterns = request.patterns
         self.anchor = tokenizer.encode("a", add_special_tokens=False)
@@ -77,7 +75,6 @@ class Guide:
         self.spellings, self.room, self.rng = spellings, room, rng
         self.missing = list(spellings.ids)
         self.placed: list[str] = []
-        self.surprise = 0.0  # nats by which the guide overruled the model
         self._prompt_length = 0
         self._queue: list[int] = []
         self._placed_until = -TAIL
@@ -100,7 +97,6 @@ class Guide:
             self._queue = list(spellings.ids[phrase])
             self._placed_until = written + len(self._queue)
         if self._queue:
-            self.surprise += scale - float(logits[self._queue[0]])
             return _force(logits, self._queue.pop(0))
         logits[spellings.stammers] -= STAMMER
         if since == 0:
@@ -108,11 +104,9 @@ class Guide:
         if not self.missing and left <= WIND_DOWN and since >= TAIL and ends_cleanly(text):
             return _force(logits, spellings.end_ids[0])
         if left == 1 and spellings.full_stop and spellings.request.missing(whole_sentences(text)):
-            self.surprise += LAST_RESORT
             return _force(logits, spellings.full_stop[0])
         if self.missing or since < TAIL:
             endings = spellings.end_ids + spellings.trailer * text.endswith("\n")
-            self.surprise -= math.log(max(1e-6, 1 - np.exp(logits[endings] - scale).sum()))
             logits[endings] = -np.inf
 
     def _next(self, text: str, written: int, scores: np.ndarray) -> str | None:
@@ -122,6 +116,9 @@ class Guide:
         wanted = [phrase for phrase in self.missing if not spellings.patterns[phrase].search(text)]
         deadline = self.room - spellings.tokens_needed(wanted) - min(WIND_DOWN, self.room // 4)
         if written - self._placed_until < GAP or not wanted:
+            return None
+        is_mid_word = text[-1:].isalpha() and np.exp(scores[spellings.joiners]).sum() > MID_WORD
+        if is_mid_word and written < deadline + GAP:
             return None
         if written >= deadline:
             return max(wanted, key=lambda phrase: scores[spellings.ids[phrase][0]])

@@ -1,15 +1,18 @@
 """What a story is asked to hold."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.prompts import SURROGATE, story_prompt
+from atom_hf.stories.lexicon import is_first_name
 from atom_hf.stories.text import FEATURES, sentence_pattern
 from atom_hf.words import word_pattern
 
 TRAILER = "Summary:"  # which the published Atom writes after its stories
+GENDER = re.compile(r"(.*?)(?: ?: ?(girl|boy))?", re.IGNORECASE)
+FIELDS = ("words", "features", "summary", "sentence", "names")  # that `Request.parse` takes
 LONGEST_REQUEST = 20_000
 
 
@@ -19,6 +22,8 @@ class Request:
     features: tuple[str, ...] = ()
     summary: str | None = None
     sentence: str | None = None
+    names: tuple[str, ...] = ()  # those of the words that are names, the hero's first
+    genders: tuple[str | None, ...] = ()  # of each name, where it was given
 
     @classmethod
     def parse(
@@ -27,8 +32,10 @@ class Request:
         features: str | Sequence[str] | None = None,
         summary: str | None = None,
         sentence: str | None = None,
+        names: str | Sequence[str] | None = None,
     ) -> "Request":
-        if len(f"{words}{summary}{sentence}") > LONGEST_REQUEST:
+        """Without `names`, capitalised words are taken for names. "Robin:girl" gives a gender."""
+        if len(f"{words}{summary}{sentence}{names}") > LONGEST_REQUEST:
             raise AtomError(f"A request can hold at most {LONGEST_REQUEST:,} characters.")
         known = {name.lower(): name for name in FEATURES}
         named = [re.sub("[ _-]", "", name) for name in _items("features", features)]
@@ -42,8 +49,21 @@ class Request:
             if SURROGATE.search(value or ""):
                 raise AtomError(f"{name} holds bytes that are not UTF-8.")
         sentence = " ".join((sentence or "").split()) or None
+        asked = _with_genders(_items("words", words))
+        people = _with_genders(_items("names", names))
+        if names is None:
+            people = {
+                word: asked[word] for word in asked if asked[word] or word in _capitalised(asked)
+            }
+        people = {name.title() if name.islower() else name: kind for name, kind in people.items()}
+        things = (word for word in asked if word.lower() not in map(str.lower, people))
         request = cls(
-            _items("words", words), tuple(known[n.lower()] for n in named), summary, sentence
+            words=(*people, *things),
+            features=tuple(known[name.lower()] for name in named),
+            summary=summary,
+            sentence=sentence,
+            names=tuple(people),
+            genders=tuple(people.values()),
         )
         for phrase in (*request.words, *filter(None, [sentence])):
             if TRAILER in phrase or not re.search(r"\w", phrase) or not phrase.isprintable():
@@ -55,13 +75,44 @@ class Request:
         return story_prompt(self.words, self.features, self.summary, self.sentence)
 
     @property
+    def in_plain_words(self) -> str:
+        """For a chat model."""
+        lines = ["Write a short story of about 150 words for a young child."]
+        if self.names:
+            people = zip(self.names, self.genders, strict=True)
+            cast = (f"a {kind} named {name}" if kind else name for name, kind in people)
+            lines.append(f"It is about {' and '.join(cast)}.")
+        if others := self.words[len(self.names) :]:
+            lines.append(f"Use each of these words: {', '.join(others)}.")
+        if self.features:
+            spaced = re.sub("(?<=[a-z])(?=[A-Z])", " ", ", ".join(self.features))
+            lines.append(f"It should have: {spaced.lower()}.")
+        if self.summary:
+            lines.append(f"This is what happens: {self.summary}")
+        if self.sentence:
+            lines.append(f"Include this sentence: {self.sentence}")
+        return " ".join(lines)
+
+    @property
     def patterns(self) -> dict[str, re.Pattern[str]]:
         """Each phrase that must appear, and what finds it."""
         sentence = {self.sentence: sentence_pattern(self.sentence)} if self.sentence else {}
-        return {word: word_pattern(word) for word in self.words} | sentence
+        names = {name: sentence_pattern(name) for name in self.names}  # as spelled, with no ending
+        return {word: word_pattern(word) for word in self.words} | names | sentence
 
     def missing(self, text: str) -> list[str]:
         return [phrase for phrase, pattern in self.patterns.items() if not pattern.search(text)]
+
+
+def _with_genders(items: Sequence[str]) -> dict[str, str | None]:
+    matches = filter(None, map(GENDER.fullmatch, items))
+    return {match[1] or match[0]: match[2] and match[2].lower() for match in matches}
+
+
+def _capitalised(words: Collection[str]) -> tuple[str, ...]:
+    """In a list that capitalises every word, that tells nothing, so only known names count."""
+    found = tuple(word for word in words if word[0].isupper() and not word.isupper())
+    return tuple(filter(is_first_name, found)) if len(found) == len(words) > 2 else found
 
 
 def _items(name: str, given: str | Sequence[str] | None) -> tuple[str, ...]:

@@ -49,5 +49,17 @@ def _is_quoting(text: str) -> bool:
     return len(re.findall('["\u201c\u201d]', text.rpartition("\n")[2])) % 2 == 1
 
 
+def repeats(text: str, length: int) -> tuple[int, int]:
+    """How many runs of that many words have occurred before in the text, and out of how many."""
+    words = WORD.findall(text.lower())
+    runs = [tuple(words[at : at + length]) for at in range(len(words) - length + 1)]
+    return len(runs) - len(set(runs)), len(runs)
+
+
+def repeated_share(text: str, length: int) -> float:
+    repeated, runs = repeats(text, length)
+    return repeated / max(1, runs)
+
+
 def features_of(text: str) -> list[str]:
     return [name for name, detector in DETECTORS.items() if detector.search(text)]

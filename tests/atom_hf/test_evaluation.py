@@ -1,5 +1,6 @@
 import json
 import math
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -59,15 +60,17 @@ def test_intervals_agree_with_the_textbook():
 
 def test_stories_are_scored_by_what_they_hold():
     requests = [Request(("cat", "hop"), ("Dialogue",), None, "It rained."), Request(("dog", "sun"))]
-    texts = ['Cats hopped. "Hi!" It rained.', "a dog ran off a dog ran off"]
-    shares = {name: item.share for name, item in score_stories(requests, texts).items()}
+    texts = ['Cats hopped. "Hi!" It rained.', "a dog ran and ran a dog ran and lantle"]
+    shares = {name: item.share for name, item in score_stories(requests, texts, Counter()).items()}
     assert shares == {
         "all words": 0.5,
         "each word": 0.75,
         "sentence": 1,
         "Dialogue": 1,
         "clean ending": 0.5,
-        "repeated phrases": 1 / 7,
+        "invented words": 0.5,
+        '"X and X"': 0.5,
+        "repeated phrases": 1 / 9,
     }
 
 

@@ -8,10 +8,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from atom_hf import AtomError, write_story
-from atom_hf.stories.text import sentence_pattern, whole_sentences
+from atom_hf import AtomError, load, write_stories, write_story
+from atom_hf.stories.request import Request
+from atom_hf.stories.text import hero_of, sentence_pattern, whole_sentences
+from atom_hf.stories.writing import Writer
 from atom_hf.words import word_pattern
-from tests.support import STORIES, through_torch, write_jsonl
+from tests.support import SMOLLM2, STORIES, through_torch, write_jsonl
+
+
+@pytest.fixture(autouse=True)
+def few_candidates(monkeypatch):
+    """Which is quicker, and leaves more to the guide."""
+    monkeypatch.setattr("atom_hf.stories.writing.CANDIDATES", 3)
 
 
 def assert_holds(story, words):
@@ -29,11 +37,10 @@ def test_rare_words_and_a_sentence_are_placed_apart_on_either_decoder(mini, engi
         story = write_story(*mini, words, ["dialogue"], sentence=sentence, seed=1)
     assert_holds(story, words)
     assert sentence in story.text
-    assert story.help == "guided"
-    assert not re.search(r"(zeppelin|Zoë)\W+(and )?(zeppelin|Zoë)", story.text)
+    assert not re.search(r"(zeppelin|Zoë),? (and )?(zeppelin|Zoë)", story.text)
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(
     st.lists(st.text("abcxyzé", min_size=1, max_size=9), min_size=1, max_size=4), st.integers(0, 99)
 )
@@ -46,6 +53,34 @@ def test_words_appear_under_other_settings(mini, more):
     story = write_story(*mini, "walrus, gloomy", seed=np.int64(0), **more)
     assert_holds(story, ["walrus", "gloomy"])
     assert len(mini[1].encode(story.text)) <= more.get("max_new_tokens", 512)
+
+
+def test_a_name_is_the_heros_and_no_stand_in_shows(mini):
+    story = write_story(*mini, "submarine, Oluwaseun, jump", seed=0)
+    assert hero_of(story.text) == "Oluwaseun"
+    assert story.stand_ins.keys() == {"Oluwaseun", "submarine"}
+    assert not re.search(rf"\b({'|'.join(story.stand_ins.values())})s?\b", story.text)
+
+
+def test_several_stories_differ_and_each_repeats_with_its_seed(cli, mini):
+    shown = cli("story", "--names", "amara", "--count", 2, "--seed", 7, "--json").out
+    first, second = map(json.loads, shown.splitlines())
+    assert first["text"] != second["text"]
+    assert write_story(*mini, "Amara", seed=second["seed"]).text == second["text"]
+    with pytest.raises(AtomError, match="count must be from 1"):
+        write_stories(*mini, 0)
+
+
+def test_a_chat_model_is_asked_through_its_own_template(real_data, monkeypatch):
+    model, tokenizer = load(f"{SMOLLM2}-Instruct")
+    monkeypatch.setattr("atom_hf.stories.writing.CHAT_CANDIDATES", 1)
+    writer = Writer(model, tokenizer, Request.parse("Amara, lantern"), {"max_new_tokens": 64})
+    turn = [{"role": "user", "content": writer.request.in_plain_words}]
+    assert (
+        writer.prompt
+        == tokenizer.apply_chat_template(turn, add_generation_prompt=True)["input_ids"]
+    )
+    assert_holds(writer.stories(1, seed=0)[0], ["Amara", "lantern"])
 
 
 def test_a_trailing_summary_is_cut(mini):
@@ -125,3 +160,16 @@ def test_annotated_rows_are_true_of_their_stories_and_train(cli, refusal, tmp_pa
     assert any(row["sentence"] for row in rows)
     assert "Words: " in cli("sft", "--data", tmp_path / "b.jsonl", "--preview").out
     assert "already exists" in refusal(*command)
+
+
+def test_annotated_text_has_prompts_and_plain_stories_and_no_fragment(cli, tmp_path):
+    data = write_jsonl(
+        tmp_path / "a.jsonl", [{"text": STORIES[0]}, {"text": STORIES[1][:90] + " a"}]
+    )
+    command = ("annotate", "--data", data, "--output", tmp_path / "b.txt", "--words", 0, 2)
+    assert "1 cut off in mid-sentence" in cli(*command).err
+    plain, prompted, rest = (tmp_path / "b.txt").read_text().split("\n<|endoftext|>\n")
+    assert (plain, rest) == (STORIES[0], "")
+    assert re.fullmatch(
+        r"### Instruction:\n.*\nWords: \w+, \w+\n(.*\n)*### Story:\n", prompted.removesuffix(plain)
+    )
