@@ -9,6 +9,7 @@ from transformers import Trainer, TrainingArguments, get_scheduler
 from transformers.integrations import get_reporting_integration_callbacks
 
 from atom_hf import hardware
+from atom_hf.devices import announce_device
 from atom_hf.modeling.errors import AtomError
 from atom_hf.training.config import TrainingConfig
 from atom_hf.training.plan import Plan
@@ -22,6 +23,14 @@ def needs_stock_forward(config: TrainingConfig) -> bool:
     """FSDP and these options hook into the stock forward pass, which takes the same batches."""
     hooks = ("label_smoothing_factor", "use_liger_kernel")
     return hardware.is_sharded(config.fsdp) or any(getattr(config, name, None) for name in hooks)
+
+
+def on_device(config: TrainingConfig) -> TrainingConfig:
+    """Logs where the run will be, and has `use_cpu` say so, since the Trainer reads only that."""
+    if config.use_cpu and config.device in ("cuda", "mps"):
+        raise AtomError(f"Give --use_cpu or --device {config.device}, not both.")
+    announce_device("cpu" if config.use_cpu else config.device)
+    return config.changed(use_cpu=True) if config.device == "cpu" else config
 
 
 def check_launch(config: TrainingConfig) -> None:

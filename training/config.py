@@ -19,6 +19,7 @@ from atom_hf.modeling.errors import AtomError
 from atom_hf.validation import Count, Many, Place, Seconds, unknown_flag
 
 Task = Literal["pretrain", "sft"]
+Device = Literal["auto", "cpu", "cuda", "mps"]  # CUDA_VISIBLE_DEVICES chooses among GPUs
 LENGTHS = ("time", "max_tokens", "max_steps", "num_train_epochs")
 UNSUPPORTED = {
     "auto_find_batch_size": "lower --per_device_train_batch_size; the batch size stays as it is",
@@ -104,6 +105,7 @@ class OptimizationConfig(BaseModel):
     embedding_learning_rate: Positive | None = Field(None, description="the second: with muon")
     input_noise: float | None = Field(None, ge=0, le=1, description="for repeats; 0 turns it off")
     word_weight: Count | None = Field(None, description="of a story's requested words")
+    device: Device | None = Field(None, description="default: a GPU if there is one")
     threads: Count | None = Field(None, description="per process (default: all cores)")
 
 

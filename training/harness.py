@@ -19,7 +19,7 @@ from atom_hf.hub import card
 from atom_hf.loading import load
 from atom_hf.modeling.errors import AtomError
 from atom_hf.task_record import is_task_model, recorded_labels
-from atom_hf.training.arguments import check_launch, training_arguments
+from atom_hf.training.arguments import check_launch, on_device, training_arguments
 from atom_hf.training.checkpoints import Checkpointer
 from atom_hf.training.config import TrainingConfig
 from atom_hf.training.fitting import Setup, fit, make_trainer
@@ -69,6 +69,7 @@ def _train(
     config: TrainingConfig, callbacks: Sequence[TrainerCallback], clock: Clock
 ) -> TrainingRun:
     output = OutputFolder(Path(str(config.output_dir)).expanduser())
+    config = on_device(config)
     check_launch(config)
     output.check(config)
     setup = _set_up(config, output.path, output.resumable(config.overwrite))
