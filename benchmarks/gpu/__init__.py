@@ -1,0 +1,1 @@
+"""Checks a GPU against the CPU, and times it beside the stock tools."""
