@@ -6,6 +6,7 @@ import json
 import pytest
 from transformers import HfArgumentParser, TrainingArguments
 
+import atom_hf
 from atom_hf.cli import COMMANDS, train
 from tests.support import python
 
@@ -44,6 +45,7 @@ def test_a_mistake_in_a_flag_imports_no_torch():
     mistakes = {
         "generat": 2,
         "generate --top_k many": 2,
+        "generate --device gpu": 2,
         "export a b --format onnx": 2,
         "generate --max_new_token 5": "Did you mean --max_new_tokens?",
         "eval perplexity --data a.txt --windows 5": "Did you mean --window?",
@@ -52,6 +54,15 @@ def test_a_mistake_in_a_flag_imports_no_torch():
     }
     for expected, status in zip(mistakes.values(), without_torch(*mistakes)[1], strict=True):
         assert status == expected or expected in status
+
+
+def test_generate_and_story_need_no_torch_and_write_what_they_do_with_it(mini):
+    flags = "--seed 1 --max_new_tokens 60"
+    printed, statuses = without_torch(f"generate Once --raw {flags}", f"story --words cat {flags}")
+    settings = {"seed": 1, "max_new_tokens": 60}
+    text = atom_hf.generate_text(*mini, "Once", **settings)
+    assert not any(statuses)
+    assert printed == f"{text}\n{atom_hf.write_story(*mini, 'cat', **settings)}"
 
 
 def test_every_flag_of_the_trainer_is_known_before_it_is_imported():
