@@ -6,6 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -21,8 +22,15 @@ MAX_BATCH_SIZE = 64  # more requests run in turns, which bounds the KV cache
 MAX_LOGIT_ROWS = 1024  # in a batch whose prompts are scored
 
 
-class CachedForward:
+class Forward(Protocol):
     """Forward passes over rows that each grow by any number of tokens."""
+
+    def __call__(self, new: list[list[int]], keep: int = 1) -> Tensor: ...
+    def keep_rows(self, indices: list[int]) -> None: ...
+
+
+class CachedForward:
+    """A `Forward` on the model's own KV cache."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
@@ -156,7 +164,7 @@ class TorchDecoder:
             self._steps = self._decode(rows) if rows else iter(())
             return next(self._steps, False)
 
-    def open_forward(self, rows: list[Row]) -> CachedForward:
+    def open_forward(self, rows: list[Row]) -> Forward:
         return CachedForward(self.model)
 
     def _decode(self, rows: list[Row]) -> Iterator[bool]:
@@ -185,7 +193,7 @@ class TorchDecoder:
             yield True
 
 
-def _advance(forward: CachedForward, rows: list[Row]) -> None:
+def _advance(forward: Forward, rows: list[Row]) -> None:
     """Feeds each row its new tokens, chooses one more, and scores them all if asked."""
     logits = forward([row.ids[row.fed :] for row in rows], 1 + max(row.unscored for row in rows))
     logits = logits[..., : rows[0].request.vocab_size]
