@@ -110,7 +110,7 @@ def tf_idf(train: Rows, test: Rows) -> list[str | None]:
         TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True),
         TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True),
     )
-    pipeline = make_pipeline(features, LogisticRegression(C=20, max_iter=1000))
+    pipeline = make_pipeline(features, LogisticRegression(alpha=0.05, max_iter=1000))
     return list(pipeline.fit(*zip(*train, strict=True)).predict([text for text, _ in test]))
 
 
@@ -181,11 +181,13 @@ def training_time(bench: Bench) -> None:
 
 def labelling(bench: Bench) -> None:
     """With the model that `banking77` left, once it is loaded. Each starts with a cold cache."""
-    folder, rows = bench.work / "banking77", read_rows(bench.split("banking77", ".csv")[1])
+    folder = bench.work / "banking77"
+    train, rows = map(read_rows, bench.split("banking77", ".csv"))
+    labels = sorted({label for _, label in train})
     texts = [text.strip() for text, _ in rows]
 
     def ours(threshold: float | None) -> tuple[str, float]:
-        responder = Responder(*load_for_inference(str(folder)), threshold=threshold)
+        responder = Responder(*load_for_inference(folder), choices=labels, threshold=threshold)
         list(responder.replies([responder.prompt(as_messages("To warm up"))]))
         prompts = (responder.prompt(as_messages(text)) for text in texts)
         return timed(lambda: [reply.text for reply in responder.replies(prompts)], rows)

@@ -4,6 +4,7 @@ import datetime
 import difflib
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from jsonschema import Draft202012Validator, FormatChecker, SchemaError, validators
 from jsonschema.exceptions import best_match
@@ -43,7 +44,8 @@ def checked_schema(text: str) -> JsonSchema:
         schema = parse_json(text)
         if not isinstance(schema, dict):
             raise ValueError(f"it is a {type(schema).__name__}, not an object")
-        Draft202012Validator.check_schema(schema, format_checker=None)
+        # With no formats checked, as Python's `re` would refuse patterns that the grammar takes.
+        Draft202012Validator.check_schema(schema, format_checker=FormatChecker([]))
     except SchemaError as error:
         raise AtomError(f"json_schema is wrong at {error.json_path}: {error.message}.") from error
     except (ValueError, RecursionError) as error:
@@ -76,7 +78,8 @@ def make_validator(schema: JsonSchema) -> Validator:
 def fault_in(text: str, validator: Validator) -> str | None:
     """Why a text is no JSON that fits the schema, or None if it is."""
     try:
-        error = best_match(validator.iter_errors(parse_json(text)))
+        value: Any = parse_json(text)
+        error = best_match(validator.iter_errors(value))
     except (ValueError, RecursionError, re.error) as reason:
         return str(reason)
     return f"at {error.json_path}, {error.message}" if error else None

@@ -94,7 +94,7 @@ def hold_out(units: np.ndarray, salt: int = 0, seen: Seen | None = None) -> np.n
     keys, first, groups = np.unique(units["key"], return_index=True, return_inverse=True)
     if len(keys) < 2:
         return np.zeros(len(units), bool)
-    shares = np.bincount(groups, units["size"]) / max(1, units["size"].sum(dtype=np.int64))
+    shares = np.bincount(groups, units["size"]) / max(1, int(units["size"].sum(dtype=np.int64)))
     eligible = shares <= max(LARGEST_UNIT, np.median(shares))
     if seen:
         eligible &= ~seen.covers(units[first])
