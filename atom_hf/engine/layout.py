@@ -12,10 +12,10 @@ FLOAT32, BFLOAT16, INT8, COMPRESSED = range(4)  # the last is described in `kern
 BLOCK, BLOCK_BYTES = 4, 6 * PANEL  # inputs that are compressed together
 # int8 is absmax quantisation in groups of GROUP inputs, as in llama.cpp's Q8_0. A panel's group is
 # [GROUP / 4, PANEL, 4] bytes, each a weight plus the CPU's WEIGHT_OFFSET, and then PANEL bf16
-# scales. A row's group is GROUP signed bytes, an fp32 scale, and an int32 that cancels the offset.
+# scales. A row's group is GROUP signed inputs in INPUT_BYTES, an fp32 scale, and the int32 that
+# cancels the offset. Both constants are in `kernels.target`.
 GROUP = PANEL  # with 64, SmolLM2's perplexity rises by twice as much
 PANEL_GROUP_BYTES = (GROUP + 2) * PANEL
-ROW_GROUP_BYTES = GROUP + 8
 QUERIES = 8  # that attend at a time
 BUCKETS = 8 * PANEL  # into which the sampler deals the logits
 # The KV cache is paged. A page holds PAGE positions: for each layer and KV head, the keys as one

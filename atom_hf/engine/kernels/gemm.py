@@ -36,7 +36,6 @@ from atom_hf.engine.layout import (
     INT8,
     PANEL,
     PANEL_GROUP_BYTES,
-    ROW_GROUP_BYTES,
 )
 
 ROWS = 8 if HOST.lanes == 16 else 2  # as many as the registers hold
@@ -49,27 +48,26 @@ Rows = tuple[int, int]  # an address, and the row stride in bytes
 
 # The inputs and the bytes of what each float format holds together.
 BLOCKS = {FLOAT32: (2, 8 * PANEL), BFLOAT16: (2, 4 * PANEL), COMPRESSED: (BLOCK, BLOCK_BYTES)}
+PMADDWD = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}  # by lanes
 
 
 def _dot_bytes(
-    builder: ir.IRBuilder, target: Target, sums: ir.Value, weights: ir.Value, inputs: ir.Value
+    builder: ir.IRBuilder, target: Target, sums: ir.Value, weights: ir.Value, inputs: list[ir.Value]
 ) -> ir.Value:
-    """Adds to each 32-bit lane the four products of its bytes."""
+    """Adds to each 32-bit lane the products of its four weights and four inputs."""
     lanes, register = target.lanes, sums.type
     if target.has_sdot:
-        signed = [builder.bitcast(each, ir.VectorType(I8, 16)) for each in (weights, inputs)]
+        signed = [builder.bitcast(each, ir.VectorType(I8, 16)) for each in (weights, *inputs)]
         return call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", register, sums, *signed)
     if target.has_vnni:
         name = f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"
-        return call(builder, name, register, sums, weights, inputs)
+        return call(builder, name, register, sums, weights, *inputs)
     shorts, wide = ir.VectorType(I16, 2 * lanes), ir.VectorType(I32, 2 * lanes)
-    weights, inputs = builder.bitcast(weights, shorts), builder.bitcast(inputs, shorts)
-    even = builder.and_(weights, shorts(255)), builder.shl(inputs, shorts(8))
-    odd = builder.lshr(weights, shorts(8)), inputs
-    for left, right in (even, odd):
-        right = builder.ashr(right, shorts(8))
-        if lanes == 8:
-            pairs = call(builder, "llvm.x86.avx2.pmadd.wd", register, left, right)
+    weights, even, odd = (builder.bitcast(each, shorts) for each in (weights, *inputs))
+    halves = (builder.and_(weights, shorts(255)), even), (builder.lshr(weights, shorts(8)), odd)
+    for left, right in halves:
+        if lanes in PMADDWD:
+            pairs = call(builder, PMADDWD[lanes], register, left, right)
         else:
             products = builder.mul(builder.sext(left, wide), builder.sext(right, wide))
             masks = [register(list(range(start, 2 * lanes, 2))) for start in (0, 1)]
@@ -147,12 +145,13 @@ def int8_sums(
     inputs: list[ir.Value],
     in_features: ir.Value,
 ) -> list[ir.Value]:
-    lanes, register = target.lanes, ir.VectorType(I32, target.lanes)
+    lanes, size = target.lanes, target.input_bytes
+    register = ir.VectorType(I32, lanes)
     slots = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in inputs]
     with cgutils.for_range(builder, builder.udiv(in_features, I64(GROUP))) as group:
         here = _advanced(builder, panel, group.index, PANEL_GROUP_BYTES)
-        rows = [_advanced(builder, start, group.index, ROW_GROUP_BYTES) for start in inputs]
-        offsets = [broadcast(builder, read(builder, I32, row, GROUP + 4), lanes) for row in rows]
+        rows = [_advanced(builder, start, group.index, size + 8) for start in inputs]
+        offsets = [broadcast(builder, read(builder, I32, row, size + 4), lanes) for row in rows]
         sums = [
             [cgutils.alloca_once_value(builder, offset) for _ in range(PANEL // lanes)]
             for offset in offsets
@@ -162,8 +161,9 @@ def int8_sums(
             _prefetch(builder, block, distance, 4 * PANEL)
             weights = [read(builder, register, block, at) for at in range(0, 4 * PANEL, 4 * lanes)]
             for row, parts in zip(rows, sums, strict=True):
-                four = read(builder, I32, _advanced(builder, row, quad.index, 4))
-                four = broadcast(builder, four, lanes)
+                first = _advanced(builder, row, quad.index, 4)
+                words = [read(builder, I32, first, at) for at in range(0, size, GROUP)]
+                four = [broadcast(builder, word, lanes) for word in words]
                 for part, weight in zip(parts, weights, strict=True):
                     builder.store(
                         _dot_bytes(builder, target, builder.load(part), weight, four), part
@@ -172,7 +172,7 @@ def int8_sums(
         scales = widen(builder, read(builder, PAIRS, here, GROUP * PANEL))
         for slot, row, parts in zip(slots, rows, sums, strict=True):
             whole = joined(builder, [builder.load(part) for part in parts])
-            scale = builder.fmul(scales, broadcast(builder, read(builder, F32, row, GROUP)))
+            scale = builder.fmul(scales, broadcast(builder, read(builder, F32, row, size)))
             _accumulate(builder, slot, builder.sitofp(whole, FLOATS), scale)
     return [builder.load(slot) for slot in slots]
 

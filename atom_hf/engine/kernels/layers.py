@@ -6,7 +6,7 @@ import numpy as np
 
 from atom_hf.engine.kernels.gemm import PREFETCH_DISTANCE, multiply, multiply_compressed
 from atom_hf.engine.kernels.intrinsics import floats, halves, kernel, segment_at, sequence_at, words
-from atom_hf.engine.kernels.target import WEIGHT_OFFSET
+from atom_hf.engine.kernels.target import INPUT_BYTES, WEIGHT_OFFSET
 from atom_hf.engine.kernels.vectors import (
     VECTOR,
     VectorType,
@@ -32,7 +32,6 @@ from atom_hf.engine.layout import (
     INT8,
     LOGITS,
     PANEL,
-    ROW_GROUP_BYTES,
     SEGMENT,
 )
 
@@ -110,7 +109,7 @@ def prepare(job: np.record, step: np.record, begin: int, end: int) -> None:
             if norm_weight:
                 values = values * load(norm_weight + 4 * at)
             if step.format == INT8:
-                _quantise(values, target + at // GROUP * ROW_GROUP_BYTES)
+                _quantise(values, target + at // GROUP * (INPUT_BYTES + 8))
             else:
                 store(target + 4 * at, values)
 
@@ -119,8 +118,8 @@ def prepare(job: np.record, step: np.record, begin: int, end: int) -> None:
 def _quantise(values: VectorType, group: int) -> None:
     peak = reduce_max(maximum(values, splat(1e-20) - values))
     stored = store_int8(group, values * splat(np.float32(127) / peak))
-    floats(group + GROUP)[0] = peak / np.float32(127)
-    words(group + GROUP)[1] = -WEIGHT_OFFSET * np.int32(reduce_sum(stored))
+    floats(group + INPUT_BYTES)[0] = peak / np.float32(127)
+    words(group + INPUT_BYTES)[1] = -WEIGHT_OFFSET * np.int32(reduce_sum(stored))
 
 
 @kernel

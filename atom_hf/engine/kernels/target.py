@@ -6,6 +6,8 @@ from functools import cached_property
 import llvmlite.binding as llvm
 from numba.core.registry import cpu_target
 
+from atom_hf.engine.layout import GROUP
+
 DOT_PRODUCT = """
 define i32 @dot(<16 x i8> %a, <16 x i8> %b) {
   %wide_a = sext <16 x i8> %a to <16 x i32>
@@ -27,7 +29,7 @@ class Target:
     @property
     def lanes(self) -> int:
         """32-bit values in a register."""
-        return 16 if self._has("avx512f") else 8 if self._has("avx2") else 4
+        return 16 if self._has("avx512bw") else 8 if self._has("avx2") else 4
 
     @property
     def has_vnni(self) -> bool:
@@ -43,6 +45,11 @@ class Target:
         """Added to int8 weights, since x86 multiplies unsigned bytes by signed ones."""
         return 0 if self.has_sdot else 128
 
+    @property
+    def input_bytes(self) -> int:
+        """Of a group of int8 inputs. With no dot product of bytes, they are stored in 16 bits."""
+        return GROUP if self.has_vnni or self.has_sdot else 2 * GROUP
+
     def assembly(self, module: str) -> str:
         """Of LLVM IR."""
         machine = llvm.Target.from_triple(self.triple).create_target_machine(
@@ -55,4 +62,4 @@ class Target:
 
 
 HOST = Target(*cpu_target.target_context.codegen().magic_tuple())
-WEIGHT_OFFSET = HOST.weight_offset
+WEIGHT_OFFSET, INPUT_BYTES = HOST.weight_offset, HOST.input_bytes

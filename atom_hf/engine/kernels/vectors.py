@@ -10,6 +10,7 @@ from numba.core.datamodel import DataModelManager
 from numba.extending import models, overload, register_model
 
 from atom_hf.engine.kernels.intrinsics import F32, I8, I16, I32, call, primitive, read, write
+from atom_hf.engine.kernels.target import INPUT_BYTES
 from atom_hf.engine.layout import PANEL
 
 FLOATS, WORDS, BYTES = (ir.VectorType(kind, PANEL) for kind in (F32, I32, I8))
@@ -148,7 +149,12 @@ def exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
 def store_int8(builder: ir.IRBuilder, address: ir.Value, vector: ir.Value) -> ir.Value:
     """Returns the whole numbers that it stored."""
     whole = _rounded(builder, vector)
-    write(builder, builder.trunc(_integers(builder, whole), BYTES), address)
+    if INPUT_BYTES == PANEL:
+        write(builder, builder.trunc(_integers(builder, whole), BYTES), address)
+    else:
+        shorts = builder.trunc(_integers(builder, whole), ir.VectorType(I16, PANEL))
+        evens_first = WORDS([*range(0, PANEL, 2), *range(1, PANEL, 2)])
+        write(builder, builder.shuffle_vector(shorts, shorts, evens_first), address)
     return whole
 
 

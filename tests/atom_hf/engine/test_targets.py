@@ -44,8 +44,8 @@ def int8_assembly(target):
     [
         (Target(ARM, "neoverse-n1", "+neon"), "sdot"),
         (Target(MAC, "apple-m1", ""), "sdot"),
-        (Target(X86, "cascadelake", "+avx2,+avx512f,+avx512vnni"), "vpdpbusd"),
-        (Target(X86, "alderlake", "+avx2,+avxvnni,-avx512f"), "vpdpbusd"),
+        (Target(X86, "cascadelake", "+avx2,+avx512bw,+avx512vnni"), "vpdpbusd"),
+        (Target(X86, "alderlake", "+avx2,+avxvnni,-avx512bw"), "vpdpbusd"),
         (Target(X86, "haswell", "+avx2"), "vpmaddwd"),
     ],
     ids=lambda each: getattr(each, "cpu", each),
