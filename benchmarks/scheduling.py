@@ -17,7 +17,7 @@ THREADS, NEW_TOKENS = 16, 64
 PROMPTS, PROMPT_TOKENS, PREFIX_TOKENS, ANSWER_TOKENS = 200, 16, 300, 4
 
 
-def measure(corpus: Corpus, rounds: int = 3) -> None:
+def measure(corpus: Corpus) -> None:
     model, tokenizer = atom_hf.load(SMOLLM2)
     stories, numbers = read_stories(corpus.valid), count()
     write = partial(atom_hf.generate_text, model, tokenizer, seed=0, temperature=0.8, top_k=40)
@@ -43,13 +43,13 @@ def measure(corpus: Corpus, rounds: int = 3) -> None:
     del twin
     prompts = excerpts(THREADS)
     assert callers(THREADS, prompts) == callers(1, prompts)
-    jobs = {
+    jobs: dict[str, Callable[[], object]] = {
         "together": lambda: callers(THREADS, excerpts(THREADS)),
         "in turn": lambda: callers(1, excerpts(THREADS)),
         "prefix": partial(answers, PREFIX_TOKENS),
         "no prefix": partial(answers, 0),
     }
-    seconds = in_turns({name: partial(_seconds, job) for name, job in jobs.items()}, rounds)
+    seconds = in_turns({name: partial(_seconds, job) for name, job in jobs.items()}, rounds=1)
     cases = {
         f"{THREADS} callers one after another, against all at once": ("in turn", "together"),
         f"{PROMPTS} prompts after a shared prefix, against without": ("prefix", "no prefix"),

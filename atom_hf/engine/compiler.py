@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -94,6 +95,6 @@ def _compile() -> bytes:
     from atom_hf.engine.kernels.task_queue import work
 
     dispatcher = numba.njit([(numba.int64,) * 6], **KERNEL_OPTIONS)(work)
-    (result,) = dispatcher.overloads.values()
+    result: Any = dispatcher.overloads[dispatcher.signatures[0]]  # Numba's stubs omit its fields
     _name, _kind, (code, _bitcode) = result.library.serialize_using_object_code()
     return f"{result.fndesc.mangled_name}\n".encode() + code
