@@ -51,7 +51,6 @@ class Batcher:
             is_lone = len(plan) == 1 and count == len(sequence.ids) - sequence.fed == 1
             if self._speculator and is_lone:
                 self._speculator.step(sequence, self.cache)
-                sequence.notify()
             else:
                 self._run(plan)
         self._retire()

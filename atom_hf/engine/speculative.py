@@ -70,6 +70,7 @@ class Speculator:
             batch.load([sequence.address, start + row, 1, 0, 1, row, True], 1, 1)
             batch.sample()
             sequence.advance(fed=1, chosen=1)
+            sequence.notify()  # which may cancel it, before its hooks see another token
             if sequence.ending or sequence.generation.finish_reason:
                 return
             if sequence.ids[start + row + 1 :] != draft[row : row + 1]:
