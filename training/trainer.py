@@ -170,7 +170,7 @@ class AtomTrainer(Trainer):
 @contextmanager
 def packed_forward(llama: LlamaForCausalLM, plan: Plan) -> Iterator[None]:
     """Puts the training pass where accelerate, DDP and peft all find it."""
-    graphed = hardware.processes() == 1  # DDP's hooks on the weights cannot be captured
+    graphed = plan.compiled and hardware.processes() == 1  # DDP's hooks cannot be captured
     llama.forward = PackedForward(llama, plan.compiled, plan.recompute, graphed)
     try:
         yield
