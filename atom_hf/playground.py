@@ -240,8 +240,10 @@ class Playground:
         turns = [(turn["role"], html.unescape(turn["content"][0]["text"])) for turn in history]
         turns.append(("user", message))
         messages = [{"role": role, "content": text} for role, text in turns]
-        settings = _settings(*sliders) | {"system": system or None}
-        pieces = stream_chat(self.model, self.tokenizer, messages, **settings)
+        settings = _settings(*sliders)
+        pieces = stream_chat(
+            self.model, self.tokenizer, messages, system=system or None, **settings
+        )
         yield "", _bubbles(turns)
         for reply in _growing("", pieces):
             yield gr.skip(), _bubbles([*turns, ("assistant", reply)])
@@ -257,7 +259,8 @@ class Playground:
                 text.render()
 
     def _go_on(self, text: str, length: int, *sliders: Any) -> Iterator[str]:
-        settings = _settings(*sliders) | {"max_new_tokens": int(length)}
+        settings = _settings(*sliders)
+        settings["max_new_tokens"] = int(length)
         yield from _growing(text, stream_text(self.model, self.tokenizer, text, **settings))
 
 

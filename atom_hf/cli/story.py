@@ -39,9 +39,8 @@ def _story(options: Namespace) -> None:
 
     asked = {name: getattr(options, name) for name in FIELDS}
     Request.parse(**asked)  # so that a mistake is reported before the model loads
-    stories = write_stories(
-        *open_for_inference(options), options.count, **asked, **sampling(options)
-    )
+    model, tokenizer = open_for_inference(options)
+    stories = write_stories(model, tokenizer, options.count, **asked, **sampling(options))
     if options.json:
         print(*(json.dumps(dataclasses.asdict(story)) for story in stories), sep="\n")
     else:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import rms_norm
 from torch.utils.checkpoint import checkpoint
 from transformers import LlamaForCausalLM
@@ -144,7 +144,7 @@ def after_attention(layer: LlamaDecoderLayer, hidden: Tensor, attended: Tensor) 
     return hidden + layer.mlp(_normalise(layer.post_attention_layernorm, hidden))
 
 
-def _normalise(norm: nn.Module, hidden: Tensor) -> Tensor:
+def _normalise(norm: LlamaRMSNorm, hidden: Tensor) -> Tensor:
     # Cast here, once, or autocast would do it again for each projection.
     device = hidden.device.type
     if hidden.is_cuda and type(norm) is LlamaRMSNorm:  # one kernel there, in place of six

@@ -33,10 +33,9 @@ class StandIns:
         taken = set(re.findall(r"\w+", request.prompt.lower()))
         genders = dict(zip(request.names, request.genders, strict=True))
         for word in request.words:
+            options = _options(word, is_familiar)
             if word in genders:
-                options = iter({name: word} for name in NAMES[genders[word] or gender_of(word)])
-            else:
-                options = _options(word, is_familiar)
+                options = ({name: word} for name in NAMES[genders[word] or gender_of(word)])
             for forms in options:
                 lower = {form.lower() for form in forms}
                 stand_in = next(iter(forms))

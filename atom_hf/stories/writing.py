@@ -109,7 +109,9 @@ class Writer:
             self.prompt = completer.complete(self.given.prompt, max_new_tokens=0).prompt_ids
         self.batch_size = CHAT_CANDIDATES if is_chat else CANDIDATES
         fallback = {} if model.generation_config.do_sample else {"temperature": 0.7, "top_k": 50}
-        self.settings = fallback | settings | {"max_new_tokens": self._room(settings)}
+        self.settings: dict[str, Any] = (
+            fallback | settings | {"max_new_tokens": self._room(settings)}
+        )
 
     def _room(self, settings: dict[str, Any]) -> int:
         needed, context = self.spellings.tokens_needed(self.spellings.ids), self.completer.context

@@ -94,11 +94,14 @@ def attention_memory(bench: Bench) -> Iterator[Check]:
     def saved_bytes(lengths: list[int]) -> int:
         positions = torch.cat([torch.arange(length) for length in lengths])
         batch = PackedBatch.of(positions, positions, positions).to(torch.device(bench.device))
-        options = {"device": bench.device, "dtype": torch.float16 if bench.is_gpu else None}
-        inputs = [torch.ones(len(positions), heads, 64, **options) for heads in (9, 3, 3)]
-        saved = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda item: saved.append(item), id):
-            attend(*map(torch.Tensor.requires_grad_, inputs), batch, 0.0)
+        dtype = torch.float16 if bench.is_gpu else torch.float32
+        query, key, value = (
+            torch.ones(len(positions), heads, 64, dtype=dtype, device=bench.device).requires_grad_()
+            for heads in (9, 3, 3)
+        )
+        saved: list[torch.Tensor] = []
+        with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda unused: query):
+            attend(query, key, value, batch, 0.0)
         return sum(item.nbytes for item in saved)
 
     ratio = saved_bytes([1000] + [30] * 50) / (saved_bytes([1000]) + 50 * saved_bytes([30]))
@@ -113,7 +116,7 @@ def training(bench: Bench) -> Iterator[Check]:
         done = atom_hf.pretrain(
             bench.text, tokenizer=bench.tokenizer, hidden_size=64, num_hidden_layers=2,
             max_steps=steps, batch_size=8, sequence_length=64, eval_tokens=4096,
-            save_steps=steps // 2, use_cpu=device == "cpu", bf16=precision == "bf16",
+            save_steps=steps // 2, device=device, bf16=precision == "bf16",
             fp16=precision == "fp16", output_dir=bench.folder / name,
             callbacks=[AfterSteps(actions or {})],
         )  # fmt: skip
@@ -142,13 +145,14 @@ def training(bench: Bench) -> Iterator[Check]:
 
 
 def lora(bench: Bench) -> Iterator[Check]:
-    def loss(device: str, **precision: bool) -> float:
-        length = {"max_steps": 10 if bench.is_gpu else 1, "batch_size": 4, "lora_rank": 8}
-        folder = bench.folder / f"lora-{device}-{len(precision)}"
-        done = atom_hf.sft(use_cpu=device == "cpu", output_dir=folder, **length | precision)
+    def loss(name: str, device: str, bf16: bool | None) -> float:
+        done = atom_hf.sft(
+            lora_rank=8, max_steps=10 if bench.is_gpu else 1, batch_size=4, device=device,
+            bf16=bf16, output_dir=bench.folder / name,
+        )  # fmt: skip
         return done.results["eval_loss"]
 
-    error = abs(loss(bench.device) / loss("cpu", bf16=False) - 1)
+    error = abs(loss("lora", bench.device, None) / loss("lora-fp32", "cpu", False) - 1)
     yield Check("LoRA's loss beside the CPU's", error, 0.01)
 
 
@@ -156,10 +160,8 @@ def generation(bench: Bench) -> Iterator[Check]:
     model, tokenizer = atom_hf.load(dtype=torch.float32)
     prompts = ["Once upon a time", "Tom and his dog went to the", "One day, a little bird saw a"]
     write = partial(atom_hf.generate_text, tokenizer=tokenizer, prompt=prompts, max_new_tokens=40)
-    for name, settings in {
-        "Greedy": {"temperature": 0},
-        "Seeded": {"seed": 0, "top_p": 0.9},
-    }.items():
+    for name, temperature in (("Greedy", 0.0), ("Seeded", 0.8)):
+        settings: dict[str, Any] = {"temperature": temperature, "seed": 0, "top_p": 0.9}
         texts = [write(model.to(device), **settings) for device in ("cpu", bench.device)]
         differing = sum(map(str.__ne__, *texts))
         yield Check(f"{name} texts that differ from the CPU's", differing, 0)

@@ -29,7 +29,7 @@ def training(bench: Bench) -> None:
     (file := bench.folder / "shape.json").write_text(json.dumps(shape))
     length, (warm, last) = shape["max_position_embeddings"], (15, 75) if bench.is_gpu else (1, 2)
     precision = hardware.choose_precision(bench.device)
-    shared = {"max_steps": last, "use_cpu": not bench.is_gpu, "save_strategy": "no"}
+    shared: dict[str, Any] = {"max_steps": last, "use_cpu": not bench.is_gpu, "save_strategy": "no"}
     shared |= {"bf16": precision == "bf16", "fp16": precision == "fp16", "disable_tqdm": True}
     tokenizer = Tokenizer.from_file(str(bench.tokenizer / "tokenizer.json"))
     ids = torch.tensor(tokenizer.encode(bench.text.read_text("utf-8")).ids)
