@@ -1,4 +1,4 @@
-"""Runs pickled cases in a process that has only NumPy and Numba, as an emulator's may."""
+"""Runs pickled cases in a process without torch, which an emulator need not have."""
 
 import pickle
 import sys
