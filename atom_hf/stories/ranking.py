@@ -9,7 +9,7 @@ from atom_hf.stories.text import SENTENCE_END, WORD, hero_of, repeated_share
 
 # Each cost is in nats a token, like the surprisal that it is added to.
 REPETITION = 3.0  # for a story made wholly of repeats
-ECHO = 0.06  # for each content word that a sentence uses again, as in "the cat saw the cat"
+ECHO = 0.1  # for each content word that a sentence uses again, as in "the cat saw the cat"
 SHORTNESS = 1.0  # for a story of no words, falling to nothing at FULL_LENGTH
 NOT_THE_HERO, NOT_A_CHILD = 1.0, 0.3
 MISSPELLING = 0.3  # for each word in lower case that no dictionary has

@@ -1,7 +1,7 @@
 """`write_story`: the best of many candidates that hold what was asked (best-of-n sampling)."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from numbers import Integral
 from operator import itemgetter
@@ -142,11 +142,13 @@ class Writer:
         return self.stand_ins.restore(self._candidate(seed, 0).result().text)
 
     def _story(self, seed: int, written: set[str]) -> Story:
-        """A round with no guide, and then guided ones until a candidate passes."""
+        """A round with no guide. Where that leaves little to choose from, guided ones follow."""
+        passed: list[tuple[float, Story]] = []
         for attempt in range(1 + GUIDED_ROUNDS):
-            ranked = sorted(self._round(seed, attempt), key=itemgetter(0))
-            if best := next((story for _, story in ranked if story.text not in written), None):
-                return best
+            passed += (item for item in self._round(seed, attempt) if item[1].text not in written)
+            if passed and (attempt or len(passed) >= self.batch_size // 4):
+                best = min(passed, key=itemgetter(0))[1]
+                return replace(best, candidates=(attempt + 1) * self.batch_size)
         raise AtomError(
             "The model wrote no whole story for this request, or no new one. Use one that was "
             "trained for stories or for chat, and a temperature from 0.3 to 1."
