@@ -1,19 +1,23 @@
 """The routes, and the uvicorn server that runs them."""
 
+import asyncio
 import socket
 import time
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
+from atom_hf.engine.batching import MAX_RUNNING
 from atom_hf.modeling.errors import AtomError
 from atom_hf.server.errors import ApiError
 from atom_hf.server.exchange import Endpoint
 from atom_hf.server.guard import Access, Guard
 from atom_hf.server.jobs import Queue
+from atom_hf.server.limits import Limits
 from atom_hf.server.model import ServedModel
 from atom_hf.server.parameters import ChatParameters, TextParameters
 from atom_hf.server.responses import ChatWriter, Json, TextWriter
@@ -28,6 +32,8 @@ def create_app(model: ServedModel, access: Access) -> FastAPI:
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        # A label search holds a thread while it waits, so few threads would mean small batches.
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(MAX_RUNNING))
         with model.completer.in_background():
             yield
 
@@ -70,6 +76,9 @@ def listen(host: str, port: int) -> socket.socket:
         raise AtomError(f"Cannot listen: {error}. Pass another --port or --host.") from error
     # Connections inherit this. asyncio sets it only on the sockets that it opens itself.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # A closed connection lingers until its last bytes are read, unless Linux is told to give up.
+    if option := getattr(socket, "TCP_USER_TIMEOUT", None):
+        listener.setsockopt(socket.IPPROTO_TCP, option, int(1000 * Limits.client_seconds))
     return listener
 
 

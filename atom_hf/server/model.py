@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any
+from typing import Any, cast
 
 from atom_hf.constraints.grammar import Grammar
 from atom_hf.modeling.completion import Completion
@@ -57,18 +57,18 @@ class ServedModel:
     def choices(self, request: Parameters, notify: Notify) -> list[Choice]:
         """Checked, and not yet started. For a grammar or a label, this can take a while."""
         prompts = self._prompts(request)
-        grammar = self._grammar(request, prompts)
+        settings = [self._options(request, prompt) for prompt in prompts]
+        asked = self._grammar(request, prompts)
+        grammars = [asked] * len(prompts) if asked else self._recorded_grammars(request, prompts)
         bias = logit_bias(request, self.completer.vocab_size)
         is_steered = request.logit_bias or request.frequency_penalty or request.presence_penalty
         choices: list[Choice] = []
-        for prompt in prompts:
-            options = self._options(request, prompt)
-            own = grammar or self._recorded_grammar(request, prompt)
+        for prompt, options, grammar in zip(prompts, settings, grammars, strict=True):
             for _ in range(request.n):
                 penalties = Penalties(request, bias) if is_steered else None
                 completion = self.completer.complete(
                     prompt.content,
-                    grammar=own,
+                    grammar=grammar,
                     steer=penalties,
                     index=len(choices),
                     notify=notify,
@@ -77,7 +77,7 @@ class ServedModel:
                 self._check_length(len(completion.prompt_ids), "prompt")
                 if penalties:
                     penalties.written = completion.tokens
-                choices.append(Choice(completion, own, prompt.echo))
+                choices.append(Choice(completion, grammar, prompt.echo))
         self._check_logprobs(request, choices, options["max_new_tokens"])
         return choices
 
@@ -194,12 +194,15 @@ class ServedModel:
         except AtomError as error:
             raise ApiError(str(error), param, "invalid_json_schema") from None
 
-    def _recorded_grammar(self, request: Parameters, prompt: _Prompt) -> Grammar | None:
-        if not (prompt.is_framed and self.is_task):
-            return None
+    def _recorded_grammars(
+        self, request: Parameters, prompts: list[_Prompt]
+    ) -> list[Grammar | None]:
+        """What each prompt's answer is kept to, if the model was tuned for a task."""
+        if not (self.is_task and any(prompt.is_framed for prompt in prompts)):
+            return [None] * len(prompts)
         if request.temperature or request.logit_bias or not self.responder.search:
-            return self.prompter.grammar()
+            return [self.prompter.grammar() if prompt.is_framed else None for prompt in prompts]
         # The likeliest label, as `classify` gives it. Writing it out yields its log-probabilities.
-        assert isinstance(prompt.content, list)
-        (reply,) = self.responder.replies([prompt.content])
-        return self.prompter.grammar([reply.text or ""])
+        framed = (cast(list[int], prompt.content) for prompt in prompts if prompt.is_framed)
+        labels = (reply.text or "" for reply in self.responder.replies(framed))
+        return [self.prompter.grammar([next(labels)]) if p.is_framed else None for p in prompts]

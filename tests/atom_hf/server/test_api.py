@@ -234,6 +234,8 @@ def test_a_model_with_labels_gives_the_likeliest_for_the_last_message(tiny):
             assert answer["choices"][0]["message"]["content"] == expected.label
             assert answer["usage"]["prompt_tokens"] == len(pair[1].encode(f"{text}\t"))
             assert server.text(text) == expected.label
+        listed = server.answer(TEXT, prompt=texts)["choices"]
+        assert [choice["text"] for choice in listed] == list(map(server.text, texts))
         sampled = server.answer(CHAT, messages=HELLO, n=20, temperature=2, seed=0)["choices"]
         assert len(found := {choice["message"]["content"] for choice in sampled}) > 1
         assert found <= set(LABELS)
