@@ -116,13 +116,15 @@ class ServedModel:
 
     def _check_text(self, text: str, param: str) -> None:
         """Unlike `encode`, this call lets other threads run while it reads a long text."""
-        self._check_length(len(self.backend.encode_batch_fast([text])[0]), param)
+        start = text[: 8 * self.completer.context]  # of most texts, about twice what fits
+        for part in dict.fromkeys([start, text]):
+            self._check_length(len(self.backend.encode_batch_fast([part])[0]), param)
 
     def _check_length(self, tokens: int, param: str) -> None:
         if tokens > (context := self.completer.context):
             raise ApiError(
                 f"This model's maximum context length is {context} tokens, and the prompt needs "
-                f"{tokens}. Shorten it.",
+                f"at least {tokens}. Shorten it.",
                 param,
                 "context_length_exceeded",
             )
