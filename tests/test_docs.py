@@ -15,7 +15,7 @@ from tests.atom_hf.tasks.support import LABELS, tickets
 from tests.support import RECORDS, ROOT, SMOLLM2, STORIES, write_jsonl
 
 SMALLER = {"--max_tokens": "3000", "--time": "3s", "--stories": "2", "--vocab_size": "600"}
-ELSEWHERE = ("playground", "roneneldan")  # a server with a test of its own, and hub data
+ELSEWHERE = ("playground", "serve", "roneneldan")  # servers with tests of their own, and hub data
 PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
 
 
