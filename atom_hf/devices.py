@@ -1,7 +1,5 @@
 """Where a model runs. Importing this imports no torch."""
 
-from __future__ import annotations
-
 import logging
 import os
 import shutil
@@ -33,7 +31,7 @@ def choose_device(name: str | torch.device | None = None) -> torch.device:
         return best
     try:
         device = torch.device(name)
-    except (RuntimeError, TypeError):
+    except RuntimeError, TypeError:
         device = None
     if not device or device.type not in ("cpu", best.type):
         present = " or ".join(dict.fromkeys(["cpu", best.type]))

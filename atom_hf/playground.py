@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import gradio as gr
 
@@ -30,7 +30,6 @@ STYLE = """
 COPY_STORY = "() => navigator.clipboard.writeText(document.querySelector('#story p').innerText)"
 NO_STORIES = "This model was not trained to write stories from words. Try the other tabs."
 ITEM = re.compile(r'["\u201c\u201d]([^"\u201c\u201d]*)["\u201c\u201d]|([^\s,;"\u201c\u201d]+)')
-T = TypeVar("T")
 
 
 @dataclass
@@ -42,7 +41,7 @@ class Visitor:
     def interrupt(self) -> None:
         self.requests += 1
 
-    def until_interrupted(self, frames: Iterator[T]) -> Iterator[T]:
+    def until_interrupted[T](self, frames: Iterator[T]) -> Iterator[T]:
         self.interrupt()
         own = self.requests
         with _shown_errors():
@@ -106,7 +105,7 @@ def _verdict(attempt: Callable[[], object], message: str) -> dict[str, Any]:
     """For Gradio to show beside a field."""
     try:
         attempt()
-    except (AtomError, ValueError):
+    except AtomError, ValueError:
         return gr.validate(False, message)
     return gr.validate(True, "")
 

@@ -1,7 +1,5 @@
 """The way a model was trained to be prompted, which its tokenizer's files record."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING, Literal, get_args
 
 from atom_hf.modeling.prompts import REPLY, RESPONSE, STORY, leading_ids

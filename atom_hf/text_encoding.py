@@ -4,14 +4,13 @@ import json
 import re
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 from tokenizers import Encoding, Tokenizer
 
 # Put inside a special token's spelling, so that it stays text: the tokenizer looks for special
 # tokens first, and only then normalises these noncharacters away.
 ESCAPE = "\ufdd0\ufdd1"
-T = TypeVar("T")
 
 
 class TextEncoder:
@@ -29,7 +28,7 @@ class TextEncoder:
     def specification(self) -> str:
         return self.source.to_str()
 
-    def escape(self, value: T) -> T:
+    def escape[T](self, value: T) -> T:
         """The same text, or nested texts, with no special token in it."""
         escaped: Any = value
         if isinstance(value, str):

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from atom_hf.modeling.errors import AtomError
 
-T = TypeVar("T")
+T = TypeVar("T")  # for `Many`, which as a `type` would hide its list from the flags
 
 
 def count(value: object) -> int:
@@ -51,7 +51,9 @@ Many = Annotated[list[T], BeforeValidator(_listed)]  # one item may stand for a 
 Place = Annotated[str, BeforeValidator(_path_as_text)]  # a path, or a name on the hub
 
 
-def validated(kind: type[T], values: Mapping[str, object], prefix: str = "--") -> T:
+def validated[Config](
+    kind: type[Config], values: Mapping[str, object], prefix: str = "--"
+) -> Config:
     """An instance of a dataclass or a pydantic model. A bad value is named, after `prefix`."""
     try:
         return TypeAdapter(kind).validate_python(values)

@@ -44,7 +44,7 @@ def agreement(pair: Any, prompts: list[str], tokens: int) -> tuple[float, int]:
     ours = atom_hf.generate_text(model, tokenizer, prompts, **greedy)
     with model.lm_head.register_forward_hook(lambda *unused: None):  # which keeps it on torch
         theirs = atom_hf.generate_text(model, tokenizer, prompts, **greedy)
-    return float(gap), sum(map(str.__eq__, ours, theirs))
+    return float(gap), sum(map(str.__eq__, ours, theirs, strict=True))
 
 
 def engine(corpus: Corpus) -> None:

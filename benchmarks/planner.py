@@ -55,7 +55,7 @@ def corpora(corpus: Corpus) -> None:
         scores = [f"{_bits_per_byte(run, test):.3f}" for run, test in zip(row, tests, strict=True)]
         if isinstance(label, int):
             notes = [f" ({_shape(run)}, {run.seconds:.0f} s)" for run in row]
-            rows.append([f"{label}m", *map(str.__add__, scores, notes)])
+            rows.append([f"{label}m", *map(str.__add__, scores, notes, strict=True)])
         else:
             rows.append([f"1m, {label}", *scores])
     table(header, rows)

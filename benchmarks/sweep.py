@@ -13,7 +13,7 @@ class Setting(NamedTuple):
     rate: float
     batch: int
 
-    def neighbours(self) -> list["Setting"]:
+    def neighbours(self) -> list[Setting]:
         rates = [Setting(self.rate * factor, self.batch) for factor in (2, 0.5)]
         return rates + [Setting(self.rate, size) for size in (self.batch * 2, self.batch // 2)]
 

@@ -14,7 +14,7 @@ from atom_hf.training.recipe import make_config
 
 
 def pretrain(
-    data: "Data | None" = None,
+    data: Data | None = None,
     *,
     model: ModelSource | None = None,
     recipe: str | Path | None = None,
@@ -31,7 +31,7 @@ def pretrain(
 
 
 def sft(
-    data: "Data | None" = None,
+    data: Data | None = None,
     *,
     model: ModelSource | None = None,
     recipe: str | Path | None = None,

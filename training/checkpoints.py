@@ -56,7 +56,7 @@ def step_of(checkpoint: Path) -> int:
 def _manifest(checkpoint: Path) -> Manifest:
     try:
         return dict(json.loads((checkpoint / MANIFEST).read_bytes()))
-    except (FileNotFoundError, TypeError, ValueError):
+    except FileNotFoundError, TypeError, ValueError:
         return {}
 
 

@@ -71,7 +71,9 @@ def score_held_out(
     while len(right) < len(rows) and not (right and clock.elapsed() > seconds):
         block = rows[len(right) : len(right) + step]
         prompts, expected = zip(*exchanges(start, held_out, block), strict=True)
-        right += map(is_right, (reply.text for reply in responder.replies(prompts)), expected)
+        right += map(
+            is_right, (reply.text for reply in responder.replies(prompts)), expected, strict=True
+        )
     return {"eval_accuracy": sum(right) / len(right), "eval_rows": len(right)}
 
 

@@ -1,7 +1,5 @@
 """Flags that several commands share. A slow import waits until the function that needs it."""
 
-from __future__ import annotations
-
 import dataclasses
 import logging
 import re
@@ -9,7 +7,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace, _AppendAction
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias, get_args, get_origin
+from typing import TYPE_CHECKING, Any, get_args, get_origin
 
 from atom_hf.devices import RULE, announce_device
 from atom_hf.formats.sources import BUNDLED, locate
@@ -25,7 +23,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 DEVICE_NAMES = "cpu, cuda, cuda:N, mps or xpu"
-Commands: TypeAlias = "_SubParsersAction[ArgumentParser]"
+type Commands = _SubParsersAction[ArgumentParser]
 
 
 def add_command(

@@ -1,7 +1,5 @@
 """The result of `eval task`, for a person to read."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 

@@ -25,13 +25,13 @@ class InvalidAnswer(AtomError):
 
 @dataclass(frozen=True)
 class Grammar:
-    vocabulary: "LLTokenizer"
-    initial: "LLMatcher"  # never advanced
+    vocabulary: LLTokenizer
+    initial: LLMatcher  # never advanced
     leading_space: bool
     choices: tuple[str, ...] = ()  # empty for JSON
     find_fault: Callable[[str], str | None] | None = None
 
-    def start(self) -> "Constraint":
+    def start(self) -> Constraint:
         return Constraint(self)
 
 
@@ -129,7 +129,7 @@ def checked_choices(choices: Iterable[str]) -> tuple[str, ...]:
 
 @lru_cache(32)
 def _choice_grammar(
-    vocabulary: "LLTokenizer", choices: tuple[str, ...], leading_space: bool
+    vocabulary: LLTokenizer, choices: tuple[str, ...], leading_space: bool
 ) -> Grammar:
     from atom_hf.constraints import lark
 
@@ -141,7 +141,7 @@ def _choice_grammar(
 
 @lru_cache(32)
 def _json_grammar(
-    vocabulary: "LLTokenizer", text: str, leading_space: bool, any_order: bool
+    vocabulary: LLTokenizer, text: str, leading_space: bool, any_order: bool
 ) -> Grammar:
     from atom_hf.constraints import lark, schemas
 
@@ -157,7 +157,7 @@ def _json_grammar(
     return Grammar(vocabulary, matcher, leading_space, find_fault=find_fault)
 
 
-def _matcher(vocabulary: "LLTokenizer", rules: str, leading_space: bool) -> "LLMatcher":
+def _matcher(vocabulary: LLTokenizer, rules: str, leading_space: bool) -> LLMatcher:
     from llguidance import LLMatcher, LLParserLimits
 
     start = 'start: " "? answer' if leading_space else "start: answer"
@@ -165,5 +165,5 @@ def _matcher(vocabulary: "LLTokenizer", rules: str, leading_space: bool) -> "LLM
     return LLMatcher(vocabulary, f"{start}\n{rules}\n", log_level=0, limits=limits)
 
 
-def _reason(matcher: "LLMatcher") -> str:
+def _reason(matcher: LLMatcher) -> str:
     return matcher.get_error().partition("\n")[0].rpartition("compile JSON schema: ")[2][:300]

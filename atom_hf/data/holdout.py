@@ -26,7 +26,7 @@ class Unit(NamedTuple):
     size: int  # bytes, which unlike tokens are known before there is a tokenizer
 
     @classmethod
-    def of(cls, text: str) -> "Unit":
+    def of(cls, text: str) -> Unit:
         data = text.encode()
         bare = data.translate(None, b" \t\r\n")  # copies of a story differ in their spacing
         key = int.from_bytes(hashlib.sha256(bare).digest()[:8])
@@ -46,7 +46,7 @@ class Seen:
     FILE = "trained_on.npz"
 
     @classmethod
-    def read(cls, folder: Path) -> "Seen":
+    def read(cls, folder: Path) -> Seen:
         if not (folder / cls.FILE).exists():
             return cls()
         with np.load(folder / cls.FILE) as stored:
@@ -58,7 +58,7 @@ class Seen:
     def covers(self, units: np.ndarray) -> np.ndarray:
         return np.isin(units["origin"], self.trained) & ~np.isin(units["key"], self.spared)
 
-    def after(self, train: np.ndarray, validation: np.ndarray) -> "Seen":
+    def after(self, train: np.ndarray, validation: np.ndarray) -> Seen:
         spared = validation["key"][~self.covers(validation)]
         return Seen(np.union1d(self.trained, train["origin"]), np.unique(spared))
 

@@ -5,7 +5,6 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import TypeVar
 
 from huggingface_hub import HfApi
 
@@ -19,7 +18,6 @@ from atom_hf.modeling.errors import AtomError
 logger = logging.getLogger(__name__)
 
 WAITS = (1, 2, 4, 8)  # seconds between attempts, while the hub is busy
-T = TypeVar("T")
 
 
 def commit_of(repo: str, revision: str | None) -> str:

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from atom_hf.data.cache import cache_root, cached
 from atom_hf.data.readers import READERS, dataset_rows, suffix_of
@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from datasets import Dataset, DatasetDict
     from pandas import DataFrame
 
-Entry: TypeAlias = str | dict[str, Any]  # a source, as a flag or a recipe gives it
-Data: TypeAlias = (
-    "str | Path | Dataset | DatasetDict | DataFrame | Iterable[str | Path | Mapping[str, Any]]"
+type Entry = str | dict[str, Any]  # a source, as a flag or a recipe gives it
+type Data = (
+    str | Path | Dataset | DatasetDict | DataFrame | Iterable[str | Path | Mapping[str, Any]]
 )
 
 

@@ -5,6 +5,7 @@ import json
 import lzma
 import zlib
 from collections.abc import Callable, Iterator
+from compression.zstd import ZstdError
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
@@ -12,7 +13,6 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 import fsspec
-from zstandard import ZstdError
 
 from atom_hf.data.rows import LINE, Report, Row, Schema, as_row, column_name
 from atom_hf.data.tables import read_delimited, read_workbook
@@ -212,7 +212,7 @@ def _saved_dataset(file: File) -> Iterator[Row]:
         raise AtomError(f"{folder} is not a whole saved data set: {error}") from error
 
 
-def dataset_rows(name: str, dataset: "Dataset | IterableDataset") -> Iterator[Row]:
+def dataset_rows(name: str, dataset: Dataset | IterableDataset) -> Iterator[Row]:
     """A class label is stored as a number, and means its name."""
     features = (dataset.features or {}).items()
     labels = {column: kind.names for column, kind in features if hasattr(kind, "int2str")}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain, compress
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from atom_hf.data.answers import tidy_responses
 from atom_hf.data.columns import FLAGS
@@ -20,8 +20,6 @@ from atom_hf.modeling.prompts import LONGEST_TOKEN
 
 BATCH_CHARACTERS = 2**18
 DROPS = ("empty", "broken", "marked wrong", "too long", "excluded", "also in validation")
-T = TypeVar("T")
-U = TypeVar("U")
 
 
 class Record(NamedTuple):
@@ -127,7 +125,7 @@ def _example_records(
             )
 
 
-def _pipelined(
+def _pipelined[T, U](
     items: Iterator[T], size: Callable[[T], int], encode: Callable[[list[T]], list[U]]
 ) -> Iterator[U]:
     """Reading and writing go on while the tokenizer, which frees the GIL, does the next batch."""
@@ -138,7 +136,7 @@ def _pipelined(
             yield from finished.result()
 
 
-def _batches(items: Iterator[T], size: Callable[[T], int]) -> Iterator[list[T]]:
+def _batches[T](items: Iterator[T], size: Callable[[T], int]) -> Iterator[list[T]]:
     batch: list[T] = []
     total, limit = 0, 2**14  # small at first, so that a small budget reads little
     for item in items:

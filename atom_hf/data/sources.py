@@ -47,7 +47,7 @@ class Source:
     validation_files: tuple[Path, ...] = field(default=(), repr=False)
 
     @classmethod
-    def parse(cls, entry: object, **defaults: object) -> "Source":
+    def parse(cls, entry: object, **defaults: object) -> Source:
         """From a path, or a mapping of the fields above."""
         given = dict(entry) if isinstance(entry, dict) else {"path": str(entry)}
         if given.keys() - set(KEYS) or "path" not in given:
@@ -68,7 +68,7 @@ class Source:
         # "data/stories" is a mistyped folder, not an account's data set, if "data" is here.
         return not (path.exists() or path.parent.exists() or suffix_of(path) in READERS)
 
-    def locate(self, examples: bool = False, splits: tuple[str, ...] = TRAIN) -> "Source":
+    def locate(self, examples: bool = False, splits: tuple[str, ...] = TRAIN) -> Source:
         """The same source with its files or commit, named so as to mean the same data later."""
         if self.path == EXAMPLES:
             return dataclasses.replace(self, files=(EXAMPLES_FILE,))
@@ -93,7 +93,7 @@ class Source:
         found = by_split(files, root_of(str(path)))
         return located._one_split(found, splits) if len(found) > 1 else located
 
-    def _one_split(self, found: dict[str, list[Path]], wanted: tuple[str, ...]) -> "Source":
+    def _one_split(self, found: dict[str, list[Path]], wanted: tuple[str, ...]) -> Source:
         split = SPLITS.get(self.split or next(name for name in wanted if name in found))
         if split not in found:
             raise AtomError(f"{self.path} has no split {self.split}, only {', '.join(found)}.")
@@ -106,7 +106,7 @@ class Source:
             self, split=split, files=tuple(found[split]), validation_files=tuple(validation)
         )
 
-    def validation(self) -> "Source":
+    def validation(self) -> Source:
         """The validation split that `locate` found beside the training one."""
         whole = dataclasses.replace(self, tokens=None, records=None, exclude=None)
         return dataclasses.replace(whole, split="validation", files=self.validation_files)

@@ -222,7 +222,7 @@ def read_workbook(path: Path, schema: Schema, report: Report) -> Iterator[Row]:
 
 
 def _sheet_cells(
-    place: str, results: "ReadOnlyWorksheet", formulas: "ReadOnlyWorksheet"
+    place: str, results: ReadOnlyWorksheet, formulas: ReadOnlyWorksheet
 ) -> Iterator[Cells]:
     for sheet in (results, formulas):
         sheet.reset_dimensions()  # which some programs write wrongly

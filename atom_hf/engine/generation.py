@@ -61,7 +61,7 @@ class Generation:
         finally:
             self.cancel()
 
-    def result(self) -> "Generation":
+    def result(self) -> Generation:
         """Waits for the end."""
         try:
             self._driver.run_until(lambda: bool(self.finish_reason))

@@ -25,8 +25,8 @@ class Page:
     address: int
     users: int = 1
     tokens: tuple[int, ...] = ()  # under which the tree lists it
-    siblings: "list[Page] | None" = None  # its parent's children, if it is in the tree
-    children: "list[Page]" = field(default_factory=list)  # sorted by their tokens
+    siblings: list[Page] | None = None  # its parent's children, if it is in the tree
+    children: list[Page] = field(default_factory=list)  # sorted by their tokens
 
 
 @dataclass(frozen=True)

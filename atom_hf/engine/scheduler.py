@@ -15,7 +15,7 @@ from atom_hf.engine.weights import Weights
 from atom_hf.modeling.interfaces import Request
 
 READ_AHEAD = 4 * MAX_RUNNING  # so that the batch stays full while one long request holds up `map`
-_ENGINES: WeakSet["Engine"] = WeakSet()
+_ENGINES: WeakSet[Engine] = WeakSet()
 
 
 class Engine:

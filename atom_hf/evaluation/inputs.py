@@ -24,7 +24,7 @@ def one_source(data: Data, reading: dict[str, object]) -> Source:
 
 
 @contextmanager
-def evaluating(model: "PreTrainedModel") -> Iterator["PreTrainedModel"]:
+def evaluating(model: PreTrainedModel) -> Iterator[PreTrainedModel]:
     """Yields the model without dropout and with any adapter merged, and leaves it as it was."""
     if not hasattr(model, "training"):  # loaded without torch
         yield model

@@ -45,7 +45,7 @@ class Perplexity:
     tokens: int  # that were scored
     windows: int  # or examples
     window: int
-    baseline: "Perplexity | None" = None
+    baseline: Perplexity | None = None
     change: float | None = None  # of the perplexity, relative to the baseline's
     change_interval: Interval | None = None
 
@@ -59,7 +59,7 @@ class _Scores:
     text_bytes: np.ndarray
     fingerprint: str  # of the token ids
 
-    def summary(self, window: int, baseline: "_Scores | None" = None) -> Perplexity:
+    def summary(self, window: int, baseline: _Scores | None = None) -> Perplexity:
         if baseline and baseline.fingerprint != self.fingerprint:
             raise AtomError(UNPAIRED)
         bits, gaps = self.nats / math.log(2), self.nats - (baseline or self).nats

@@ -171,7 +171,9 @@ def _answers(responder: Responder, examples: list[Example], system: str | None) 
 
 
 def _right(answers: list[_Answer], expected: list[str]) -> np.ndarray:
-    return np.array(list(map(scoring.is_right, (item.text for item in answers), expected)))
+    return np.array(
+        list(map(scoring.is_right, (item.text for item in answers), expected, strict=True))
+    )
 
 
 def _mistakes(examples: list[Example], answers: list[_Answer], right: np.ndarray) -> list[Mistake]:

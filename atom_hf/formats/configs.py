@@ -30,7 +30,7 @@ class ModelFolder:
     shapes: dict[str, list[int]]  # by tensor name
 
     @classmethod
-    def open(cls, path: str | Path) -> "ModelFolder":
+    def open(cls, path: str | Path) -> ModelFolder:
         config, weights = read_config(path), weight_files(path)
         shapes = {name: shape for file in weights for name, shape in read_shapes(file).items()}
         return cls(Path(path), config, weights, shapes)
@@ -69,7 +69,7 @@ def is_standard(config: dict[str, Any]) -> bool:
     return known and "hidden_size" in config
 
 
-def story_generation_config(end_id: int) -> "GenerationConfig":
+def story_generation_config(end_id: int) -> GenerationConfig:
     """The sampling settings of the Atom card."""
     from transformers import GenerationConfig
 

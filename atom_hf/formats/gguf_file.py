@@ -80,7 +80,7 @@ def is_export_of(file: Path, model: LlamaForCausalLM) -> bool:
             gguf.quantize(values, stored[name].tensor_type).tobytes() == stored[name].data.tobytes()
             for name, values in _tensors(model)
         )
-    except (IndexError, KeyError, ValueError, NotImplementedError, gguf.QuantError):
+    except IndexError, KeyError, ValueError, NotImplementedError, gguf.QuantError:
         return False  # damaged, of another shape, or in a type that only llama.cpp writes
 
 

@@ -1,7 +1,5 @@
 """Turns a model's name into one local folder. Nothing else in loading speaks to the hub."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 

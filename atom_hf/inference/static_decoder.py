@@ -38,7 +38,7 @@ def can_decode_statically(model: LlamaForCausalLM) -> bool:
 
 
 class StaticDecoder(BackgroundTorchDecoder):
-    def open_forward(self, rows: list[Row]) -> "StaticForward":
+    def open_forward(self, rows: list[Row]) -> StaticForward:
         longest = max(len(row.request.prompt) + row.request.sampling.max_new_tokens for row in rows)
         length = min(longest, self.model.config.max_position_embeddings + 1)
         return StaticForward(self.model, len(rows), length)

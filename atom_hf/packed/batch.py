@@ -38,7 +38,7 @@ class PackedBatch:
     @classmethod
     def of(
         cls, ids: Tensor, positions: Tensor, labels: Tensor, weights: Tensor | None = None
-    ) -> "PackedBatch":
+    ) -> PackedBatch:
         """Each argument has one entry per token. A sequence starts at each position 0."""
         ids, positions, labels = ids.cpu(), positions.cpu(), labels.cpu()
         starts = (positions == 0).nonzero().flatten()
@@ -49,7 +49,7 @@ class PackedBatch:
         lengths = cu_seqlens.diff().tolist()
         return cls(tensors, lengths, max(lengths))
 
-    def to(self, device: torch.device) -> "PackedBatch":
+    def to(self, device: torch.device) -> PackedBatch:
         if device.type != "cuda":
             return replace(self, tensors=Tensors(*(item.to(device) for item in self.tensors)))
         # Only a copy from pinned memory leaves the host free to go on.
@@ -68,7 +68,7 @@ class PackedBatch:
             longest=longest,
         )
 
-    def padded(self, capacity: Capacity) -> "PackedBatch":
+    def padded(self, capacity: Capacity) -> PackedBatch:
         """With extra sequences and targets that change neither the loss nor its gradient."""
         lengths = self.lengths + self._padding(capacity.tokens, capacity.longest)
         empty = [0] * (capacity.sequences - len(lengths))

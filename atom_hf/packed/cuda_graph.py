@@ -74,4 +74,4 @@ class _Replay(torch.autograd.Function):
         graphs.scale.copy_(scale)
         graphs.backward.replay()
         parts = graphs.gradients.clone().split([shape.numel() for shape in graphs.shapes])
-        return None, *map(Tensor.view, parts, graphs.shapes)
+        return None, *map(Tensor.view, parts, graphs.shapes, strict=True)

@@ -5,7 +5,7 @@ It calls the model's own modules, so the weights, LoRA layers and saved files ar
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,8 +19,6 @@ from atom_hf.packed.attention import attend, has_varlen_kernel
 from atom_hf.packed.batch import PackedBatch
 from atom_hf.packed.cuda_graph import GraphedLoss
 from atom_hf.packed.loss import summed_loss
-
-T = TypeVar("T")
 
 
 class PackedForward:
@@ -166,7 +164,7 @@ def _apply_rope(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 _HALVES: tuple[Callable[..., Any], ...] = before_attention, after_attention
 
 
-def _compile(function: Callable[..., T]) -> Callable[..., T]:
+def _compile[T](function: Callable[..., T]) -> Callable[..., T]:
     """Compiles once for any number of tokens, which is each tensor's first dimension."""
     compiled = torch.compile(function)
 

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
-from typing import TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
@@ -17,7 +16,6 @@ from atom_hf.server.parameters import Parameters
 from atom_hf.server.responses import Writer, event
 from atom_hf.server.token_bytes import TokenBytes
 
-T = TypeVar("T")
 QUICK_BYTES = 4096  # a shorter body is tokenised in about the time that a thread takes to wake
 JSON = [(b"content-type", b"application/json")]
 EVENTS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
@@ -46,7 +44,7 @@ class Endpoint:
                 else:
                     await refusal.response()(scope, receive, send)
 
-    async def _answer(self, http: Request, output: "_Output") -> None:
+    async def _answer(self, http: Request, output: _Output) -> None:
         body = await self._read(http)
         request = self.parameters.parse(body)
         with closing(self.queue.admit(request.choice_count, request.stream)) as job:
@@ -79,7 +77,7 @@ class Endpoint:
             raise ApiError("The body took too long to arrive.", status=408) from None
         return bytes(body)
 
-    async def _respond(self, job: Job, writer: Writer, output: "_Output") -> None:
+    async def _respond(self, job: Job, writer: Writer, output: _Output) -> None:
         is_scored = writer.request.alternatives is not None
         if not writer.request.stream:
             if deltas := [delta async for some in job.deltas() for delta in some]:
@@ -111,9 +109,9 @@ class _Output:
         try:
             async with asyncio.timeout(self._seconds):
                 await self._send(message)
-        except (TimeoutError, OSError):
+        except TimeoutError, OSError:
             raise ClientDisconnect from None
 
 
-async def _call(function: Callable[[], T], is_slow: bool) -> T:
+async def _call[T](function: Callable[[], T], is_slow: bool) -> T:
     return await asyncio.to_thread(function) if is_slow else function()

@@ -45,7 +45,7 @@ class Queue:
     def __len__(self) -> int:
         return sum(job.unfinished for job in self.jobs)
 
-    def admit(self, size: int, is_streamed: bool) -> "Job":
+    def admit(self, size: int, is_streamed: bool) -> Job:
         if size > self.capacity:
             raise ApiError(f"A request can have at most {self.capacity} choices in all.", "n")
         if len(self) + size > self.capacity:

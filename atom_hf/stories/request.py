@@ -33,7 +33,7 @@ class Request:
         summary: str | None = None,
         sentence: str | None = None,
         names: str | Sequence[str] | None = None,
-    ) -> "Request":
+    ) -> Request:
         """Without `names`, capitalised words are taken for names. "Robin:girl" gives a gender."""
         if len(f"{words}{summary}{sentence}{names}") > LONGEST_REQUEST:
             raise AtomError(f"A request can hold at most {LONGEST_REQUEST:,} characters.")

@@ -27,7 +27,7 @@ class StandIns:
     originals: dict[str, str] = field(default_factory=dict)  # for each form of a stand-in
 
     @classmethod
-    def choose(cls, request: Request, is_familiar: Callable[[str], bool]) -> "StandIns":
+    def choose(cls, request: Request, is_familiar: Callable[[str], bool]) -> StandIns:
         """A word that the model knows stays, as does one for which it knows no stand-in."""
         found = cls()
         taken = set(re.findall(r"\w+", request.prompt.lower()))

@@ -161,7 +161,7 @@ class Writer:
         indices = range(attempt * self.batch_size, (attempt + 1) * self.batch_size)
         room, rngs = self.settings["max_new_tokens"], (Random(f"{seed}/{n}") for n in indices)
         guides = [Guide(self.spellings, room, rng) if attempt else None for rng in rngs]
-        candidates = in_order(map(partial(self._candidate, seed), indices, guides))
+        candidates = in_order(map(partial(self._candidate, seed), indices, guides, strict=True))
         for index, guide, candidate in zip(indices, guides, candidates, strict=True):
             text = candidate.result().text
             text = whole_sentences(text) if guide else text.strip()

@@ -1,8 +1,7 @@
 """`atom_hf.chat` and `atom_hf.stream_chat`."""
 
 from collections.abc import Iterator, Sequence
-
-from typing_extensions import Unpack
+from typing import Unpack
 
 from atom_hf.modeling.interfaces import LanguageModel, TextTokenizer
 from atom_hf.tasks.prompting import Message, as_messages

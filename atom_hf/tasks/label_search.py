@@ -29,7 +29,7 @@ CACHED_TOKENS = 8192  # as the engine has for atom-mini and for SmolLM2
 
 @dataclass
 class Node:
-    children: dict[int, "Node"] = field(default_factory=dict)
+    children: dict[int, Node] = field(default_factory=dict)
     label: str | None = None  # that ends here
 
 

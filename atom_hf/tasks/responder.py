@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import tee
 from numbers import Real
-
-from typing_extensions import Unpack
+from typing import Unpack
 
 from atom_hf.constraints.grammar import InvalidAnswer, Unfinished, checked_choices
 from atom_hf.inference.completer import Completer

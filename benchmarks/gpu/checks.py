@@ -163,5 +163,5 @@ def generation(bench: Bench) -> Iterator[Check]:
     for name, temperature in (("Greedy", 0.0), ("Seeded", 0.8)):
         settings: dict[str, Any] = {"temperature": temperature, "seed": 0, "top_p": 0.9}
         texts = [write(model.to(device), **settings) for device in ("cpu", bench.device)]
-        differing = sum(map(str.__ne__, *texts))
+        differing = sum(map(str.__ne__, *texts, strict=True))
         yield Check(f"{name} texts that differ from the CPU's", differing, 0)

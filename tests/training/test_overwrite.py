@@ -92,7 +92,7 @@ def stock_behaviour(run):
         return behaviour(
             AutoModelForCausalLM.from_pretrained(run), AutoTokenizer.from_pretrained(run)
         )
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return None
 
 

@@ -3,7 +3,7 @@
 import platform
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -23,12 +23,11 @@ KERNEL_OPTIONS: dict[str, Any] = {
     "no_cpython_wrapper": True,
     "no_cfunc_wrapper": True,
 }
-Function = TypeVar("Function", bound=Callable[..., object])
 Emitter = Callable[..., ir.Value | None]
 Intrinsic = Any  # only compiled code can call one, and Numba types its arguments
 
 
-def kernel(function: Function) -> Function:
+def kernel[Function: Callable[..., object]](function: Function) -> Function:
     """Lets compiled code call the function. Nothing in it is bounds-checked."""
     return register_jitable(**KERNEL_OPTIONS)(function)
 

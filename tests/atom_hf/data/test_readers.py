@@ -4,11 +4,11 @@ import gzip
 import io
 import json
 import lzma
+from compression import zstd
 
 import datasets
 import pyarrow as pa
 import pytest
-import zstandard
 from pyarrow import parquet
 
 from atom_hf import AtomError
@@ -81,7 +81,7 @@ def test_every_format_gives_the_same_documents_however_it_was_saved(tmp_path, su
         ("inline.txt", "<|endoftext|>".join(["", *TEXTS, ""])),
         ("a.jsonl.gz", gzip.compress(CLEAN["jsonl"].encode())),
         ("a.csv.bz2", bz2.compress(CLEAN["csv"].encode())),
-        ("a.jsonl.zst", zstandard.compress(CLEAN["jsonl"].encode())),
+        ("a.jsonl.zst", zstd.compress(CLEAN["jsonl"].encode())),
         ("diary", CLEAN["txt"]),
         ("described.json", json.dumps({"text": "My tales.", "tales": ROWS})),
         ("a.txt.xz", lzma.compress(CLEAN["txt"].encode())),
@@ -128,6 +128,7 @@ def test_another_encoding_is_refused_until_it_is_named(tmp_path, suffix, encodin
         ("a.csv", 'id,text\n1,"never closed\n2,x\n', r"line 2 has a stray or unclosed quote"),
         ("a.csv", "text,Text\na,b\n", r"names the column text twice"),
         ("a.jsonl.gz", gzip.compress(CLEAN["jsonl"].encode())[:-9], r"cut short"),
+        ("a.jsonl.zst", zstd.compress(CLEAN["jsonl"].encode())[:4] + bytes(99), r"cut short"),
         ("a.parquet", b"PAR1", r"not a whole Parquet"),
         ("a.xlsx", b"PK", r"not a whole .xlsx"),
         ("a.docx", b"PK\x03\x04\x14\x00", r"If it is no text file"),

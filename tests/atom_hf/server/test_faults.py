@@ -31,7 +31,7 @@ def test_no_text_leaks_between_requests_when_prefixes_are_evicted(tiny):
 
         answers = list(pool.map(ask, prompts))
         texts = [answer["choices"][0]["text"] for answer in answers]
-        assert list(map(str.__add__, prompts, texts)) == expected
+        assert list(map(str.__add__, prompts, texts, strict=True)) == expected
         assert any(answer["usage"]["prompt_tokens_details"]["cached_tokens"] for answer in answers)
         details = [ask(prompt)["usage"] for prompt in prompts[:8]]
         assert any(u["prompt_tokens_details"]["cached_tokens"] < 8 for u in details)  # evicted
