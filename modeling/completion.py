@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from .interfaces import Decoder, Generation, Request
+from .locks import holding
 
 READ_AHEAD = 256  # completions; enough to keep a batch full while its oldest one is awaited
 # Takes the tokens that have slid out of the window, the window, and the logits to change.
@@ -90,10 +91,12 @@ class Completion:
 
     def start(self) -> "Completion":
         """Queues it, if it is not yet queued. Its steps are run by whoever waits."""
-        with self._lock:
-            if not (self._generation or self.finish_reason):
-                self._submit(self._context)
+        holding(self._lock, self._start)
         return self
+
+    def _start(self) -> None:
+        if not (self._generation or self.finish_reason):
+            self._submit(self._context)
 
     def __iter__(self) -> Iterator[str]:
         given = 0
@@ -116,9 +119,7 @@ class Completion:
         return self
 
     def cancel(self) -> None:
-        with self._lock:
-            if not self.finish_reason:
-                self._finish("cancelled")
+        holding(self._lock, lambda: self.finish_reason or self._finish("cancelled"))
 
     def _run(self, by_token: bool) -> Generator[None, None, None]:
         try:
@@ -159,27 +160,29 @@ class Completion:
         return len(self.prompt_ids) + len(self.tokens) - scored_until
 
     def _collect(self, generation: Generation) -> None:
-        with self._lock:
-            if generation is not self._generation:
-                return
-            reason, count = generation.finish_reason, len(self.tokens)  # first, as it is set last
-            for token in generation.tokens[count - self._earlier :]:
-                if self._add(token):
-                    reason = "stop"
-                    break
-            if self._request.logprobs_from is not None:
-                self._add_logprobs(generation)
-            if not self._earlier:
-                self.cached_tokens = generation.cached_tokens
-            if reason == "context" and not self._request.force:
-                # Sliding window: keeping the newer half costs one prefill per half context.
-                self._submit((self._context + 1) // 2)
-            elif reason:
-                self.error = generation.error if reason == "error" else None
-                self._finish("length" if reason == "context" else reason)
-            has_news = reason or len(self.tokens) > count
-        if self._notify and has_news:
+        if holding(self._lock, self._take_news, generation) and self._notify:
             self._notify(self)
+
+    def _take_news(self, generation: Generation) -> bool:
+        """Whether there was any."""
+        if generation is not self._generation:
+            return False
+        reason, count = generation.finish_reason, len(self.tokens)  # first, as it is set last
+        for token in generation.tokens[count - self._earlier :]:
+            if self._add(token):
+                reason = "stop"
+                break
+        if self._request.logprobs_from is not None:
+            self._add_logprobs(generation)
+        if not self._earlier:
+            self.cached_tokens = generation.cached_tokens
+        if reason == "context" and not self._request.force:
+            # Sliding window: keeping the newer half costs one prefill per half context.
+            self._submit((self._context + 1) // 2)
+        elif reason:
+            self.error = generation.error if reason == "error" else None
+            self._finish("length" if reason == "context" else reason)
+        return bool(reason) or len(self.tokens) > count
 
     def _add(self, token: int) -> bool:
         """Whether it completes a stop string."""

@@ -15,6 +15,7 @@ from transformers import Cache, PreTrainedModel
 
 from .errors import AtomError
 from .interfaces import Request
+from .locks import holding
 from .logits_processors import warp
 from .sampling import Sampling
 
@@ -143,7 +144,7 @@ class TorchDecoder:
         self.model = model
         self._waiting: deque[Row] = deque()
         self._steps: Iterator[bool] = iter(())
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def submit(self, request: Request) -> Row:
         row = Row(request, self.model.config.max_position_embeddings, self.step)
@@ -152,17 +153,20 @@ class TorchDecoder:
 
     def step(self) -> bool:
         """Whether there was any work."""
-        with self._lock, torch.inference_mode():
-            if next(self._steps, False):
-                return True
-            rows: list[Row] = []
-            while self._waiting and len(rows) < MAX_BATCH_SIZE:
-                most = max(row.unscored for row in (*rows, self._waiting[0]))
-                if rows and most * (len(rows) + 1) > MAX_LOGIT_ROWS:
-                    break
-                rows.append(self._waiting.popleft())
-            self._steps = self._decode(rows) if rows else iter(())
-            return next(self._steps, False)
+        return holding(self._lock, self._step)
+
+    @torch.inference_mode()
+    def _step(self) -> bool:
+        if next(self._steps, False):
+            return True
+        rows: list[Row] = []
+        while self._waiting and len(rows) < MAX_BATCH_SIZE:
+            most = max(row.unscored for row in (*rows, self._waiting[0]))
+            if rows and most * (len(rows) + 1) > MAX_LOGIT_ROWS:
+                break
+            rows.append(self._waiting.popleft())
+        self._steps = self._decode(rows) if rows else iter(())
+        return next(self._steps, False)
 
     def open_forward(self, rows: list[Row]) -> Forward:
         return CachedForward(self.model)

@@ -22,6 +22,7 @@ from .decoding import Row  # noqa: F401
 from .errors import AtomError  # noqa: F401
 from .generation import generate_text, plugin, stream_text
 from .interfaces import Request  # noqa: F401
+from .locks import holding  # noqa: F401
 from .logits_processors import Processor  # noqa: F401
 from .prompts import story_prompt
 from .sampling import listed

@@ -12,6 +12,7 @@ import numpy as np
 
 from atom_hf.engine.compiler import compiled_work
 from atom_hf.engine.layout import QUEUE_LENGTH, address, aligned_zeros
+from atom_hf.modeling.locks import holding
 
 MAX_THREADS = 8  # a step of a tiny model is too short to split further
 CGROUP = Path("/sys/fs/cgroup")
@@ -41,7 +42,7 @@ class ThreadPool:
 
     def reset(self) -> None:
         """Also after a fork, whose child has neither the threads nor their locks."""
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._queue = aligned_zeros((QUEUE_LENGTH,), np.int64)
         self._queue_address = address(self._queue)
         self._executor = ThreadPoolExecutor(MAX_THREADS - 1, "atom-hf")
@@ -49,12 +50,14 @@ class ThreadPool:
 
     def run(self, job: int, program: int, length: int) -> None:
         """Runs that many steps from an address. The job needs scratch space for every core."""
-        with self._lock:
-            run, threads = compiled_work(), min(self._wanted_threads(), self.cores)
-            for thread in range(1, threads):
-                if thread not in self._workers or self._workers[thread].done():
-                    self._wake(thread)
-            run(self._queue_address, 0, threads, job, program, length)
+        holding(self._lock, self._run, job, program, length)
+
+    def _run(self, job: int, program: int, length: int) -> None:
+        run, threads = compiled_work(), min(self._wanted_threads(), self.cores)
+        for thread in range(1, threads):
+            if thread not in self._workers or self._workers[thread].done():
+                self._wake(thread)
+        run(self._queue_address, 0, threads, job, program, length)
 
     def _wanted_threads(self) -> int:
         """Torch's setting, in a program that has imported it."""

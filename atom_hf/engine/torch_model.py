@@ -15,6 +15,7 @@ from atom_hf.engine.fingerprint import fingerprint
 from atom_hf.engine.llama import Llama, Shape
 from atom_hf.engine.scheduler import Engine
 from atom_hf.engine.weights import Weights
+from atom_hf.modeling.locks import holding
 
 STATIC_ROPE = ("default", "linear", "llama3", "yarn")  # the others change with the length
 DTYPES = {torch.float32: np.float32, torch.float16: np.float16, torch.bfloat16: np.uint16}
@@ -30,7 +31,8 @@ def engine_for(model: PreTrainedModel, quantize: str | None = None) -> Engine | 
     if not (found := read_llama(model)):
         return None
     shape, tensors, inv_freq = found
-    with _lock:
+
+    def shared_engine() -> Engine:
         current = fingerprint([*tensors.values(), inv_freq])
         if model not in _ENGINES or _ENGINES[model][0] != (shape, current):
             _ENGINES[model] = (shape, current), {}
@@ -40,7 +42,9 @@ def engine_for(model: PreTrainedModel, quantize: str | None = None) -> Engine | 
             arrays = {name: _view(tensor, places[name]) for name, tensor in tensors.items()}
             llama = Llama(shape, arrays, inv_freq.float().clone().numpy())
             engines[quantised] = Engine(Weights(llama, quantised))
-        engine = engines[quantised]
+        return engines[quantised]
+
+    engine = holding(_lock, shared_engine)
     # A hook that generates cannot wait for the step that it is part of.
     return Engine(engine.weights) if engine.is_calling_hook() else engine
 
