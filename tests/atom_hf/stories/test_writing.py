@@ -1,5 +1,7 @@
 import copy
+import itertools
 import json
+import random
 import re
 from contextlib import nullcontext
 
@@ -9,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from atom_hf import AtomError, load, write_stories, write_story
+from atom_hf.stories.guide import Guide, Spellings
 from atom_hf.stories.request import Request
 from atom_hf.stories.text import hero_of, sentence_pattern, whole_sentences
 from atom_hf.stories.writing import Writer
@@ -31,13 +34,29 @@ def assert_holds(story, words):
 
 
 @pytest.mark.parametrize("engine", [True, False])
-def test_rare_words_and_a_sentence_are_placed_apart_on_either_decoder(mini, engine):
+def test_rare_words_and_a_sentence_appear_on_either_decoder(mini, engine):
     words, sentence = ["zeppelin", "Zoë", "ice cream"], "Nobody knew where the lamp had gone."
     with nullcontext() if engine else through_torch(mini[0]):
         story = write_story(*mini, words, ["dialogue"], sentence=sentence, seed=1)
     assert_holds(story, words)
     assert sentence in story.text
-    assert not re.search(r"(zeppelin|Zoë),? (and )?(zeppelin|Zoë)", story.text)
+
+
+@given(st.integers(0, 99))
+def test_the_guide_places_words_apart_and_between_whole_words(mini, seed):
+    """On a model that only ever writes one word of several tokens."""
+    tokenizer, words = mini[1], ("zeppelin", "walrus", "lamp")
+    spellings, filler = Spellings(Request(words), tokenizer, [0]), tokenizer.encode(" quizzically")
+    guide, window = Guide(spellings, 120, random.Random(seed)), [0]
+    following = dict(itertools.pairwise(filler))
+    for _ in range(110):
+        logits = np.zeros(len(tokenizer), np.float32)
+        logits[following.get(window[-1], filler[0])] = 12
+        guide(window, logits)
+        window.append(int(logits.argmax()))
+    written = tokenizer.decode(window[1:], skip_special_tokens=True).split()[:-1]
+    assert set(written) == {*words, "quizzically"}
+    assert all("quizzically" in pair for pair in itertools.pairwise(written))
 
 
 @settings(max_examples=10)
