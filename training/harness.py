@@ -238,5 +238,6 @@ def _is_write_fault(error: Exception, folder: Path) -> bool:
     if isinstance(error, OSError):  # which may also be a callback's, about a file of its own
         file = error.filename
         return not isinstance(file, str) or Path(file).absolute().is_relative_to(folder.absolute())
-    marks = ("enforce fail at inline_container", "os error")  # torch.save's, and tokenizers'
+    # torch.save's two, and tokenizers'.
+    marks = ("enforce fail at inline_container", "iostream error", "os error")
     return isinstance(error, SafetensorError) or any(mark in str(error) for mark in marks)
