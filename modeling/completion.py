@@ -119,7 +119,11 @@ class Completion:
         return self
 
     def cancel(self) -> None:
-        holding(self._lock, lambda: self.finish_reason or self._finish("cancelled"))
+        holding(self._lock, self._cancel)
+
+    def _cancel(self) -> None:
+        if not self.finish_reason:
+            self._finish("cancelled")
 
     def _run(self, by_token: bool) -> Generator[None, None, None]:
         try:
