@@ -1,4 +1,5 @@
 import copy
+import gc
 import os
 import shutil
 import socket
@@ -28,6 +29,12 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 log_to_console()  # so that `capsys` also sees what the library logs
+
+
+def pytest_collection_finish():
+    """Or each run of the Trainer would collect garbage among all that has been imported."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_addoption(parser):
