@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import gradio as gr
@@ -264,10 +263,8 @@ class Playground:
 
 
 def serve(
-    model: LanguageModel, tokenizer: TextTokenizer, source: str, host: str, port: int | None
+    model: LanguageModel, tokenizer: TextTokenizer, name: str, host: str, port: int | None
 ) -> None:
-    """A folder is named without its path, which a visitor has no need to see."""
-    name = Path(source).resolve().name if Path(source).exists() else source
     fonts = gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["monospace"])
     Playground(model, tokenizer).page(name).launch(
         server_name=host, server_port=port, share=False, theme=fonts, css=STYLE, footer_links=[]

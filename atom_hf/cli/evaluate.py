@@ -12,6 +12,7 @@ from atom_hf.cli.options import (
     add_data,
     add_device,
     add_model,
+    add_quantize,
     add_sampling,
     open_for_inference,
     open_model,
@@ -34,7 +35,7 @@ def add_to(commands: Commands) -> None:
     add_answers(task)
     task.add_argument("--baseline", help="a model to compare with, row by row")
     task.add_argument("--max_new_tokens", type=count)
-    task.add_argument("--quantize", choices=["int8"], help="round the weights")
+    add_quantize(task)
 
     perplexity = add_command(measures, "perplexity", "perplexity and bits per byte", _perplexity)
     add_data(perplexity, required=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args, get_origin
 
 from atom_hf.devices import RULE, announce_device
-from atom_hf.formats.sources import BUNDLED, locate
+from atom_hf.formats.sources import BUNDLED, is_local, locate
 from atom_hf.modeling.sampling import Sampling
 
 if TYPE_CHECKING:
@@ -50,6 +50,11 @@ def add_model(parser: ArgumentParser) -> None:
     )
 
 
+def shown_name(source: str) -> str:
+    """A folder is named without its path, which a client or a visitor has no need to see."""
+    return Path(source).resolve().name if is_local(source) else source
+
+
 def add_device(parser: ArgumentParser) -> None:
     parser.add_argument("--device", type=_device_name, help=f"{DEVICE_NAMES} (default: {RULE})")
 
@@ -77,12 +82,16 @@ def open_for_inference(options: Namespace) -> tuple[LanguageModel, TextTokenizer
     return load_for_inference(options.model, given.get("device"), given.get("quantize"))
 
 
-def add_sampling(parser: ArgumentParser) -> None:
-    for setting in dataclasses.fields(Sampling):
-        parser.add_argument(f"--{setting.name}", type=type(setting.default))
+def add_quantize(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--quantize", choices=["int8"], help="round the weights, for speed on a CPU"
     )
+
+
+def add_sampling(parser: ArgumentParser) -> None:
+    for setting in dataclasses.fields(Sampling):
+        parser.add_argument(f"--{setting.name}", type=type(setting.default))
+    add_quantize(parser)
     parser.add_argument("--seed", type=int)
 
 

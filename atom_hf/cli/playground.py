@@ -3,7 +3,14 @@
 from argparse import Namespace
 from importlib.util import find_spec
 
-from atom_hf.cli.options import Commands, add_command, add_device, add_model, open_for_inference
+from atom_hf.cli.options import (
+    Commands,
+    add_command,
+    add_device,
+    add_model,
+    open_for_inference,
+    shown_name,
+)
 from atom_hf.modeling.errors import AtomError
 
 
@@ -20,4 +27,4 @@ def _playground(options: Namespace) -> None:
         raise AtomError('The playground needs Gradio: pip install "gradio>=6"')
     from atom_hf.playground import serve
 
-    serve(*open_for_inference(options), options.model, options.host, options.port)
+    serve(*open_for_inference(options), shown_name(options.model), options.host, options.port)

@@ -7,10 +7,16 @@ import signal
 import sys
 from argparse import Namespace
 from importlib.util import find_spec
-from pathlib import Path
 
-from atom_hf.cli.options import Commands, add_command, add_device, add_model, open_for_inference
-from atom_hf.formats.sources import is_local
+from atom_hf.cli.options import (
+    Commands,
+    add_command,
+    add_device,
+    add_model,
+    add_quantize,
+    open_for_inference,
+    shown_name,
+)
 from atom_hf.modeling.errors import AtomError
 from atom_hf.server.limits import Limits
 
@@ -27,9 +33,7 @@ def add_to(commands: Commands) -> None:
     parser = add_command(commands, "serve", "serve a model through OpenAI's API", _serve)
     add_model(parser)
     add_device(parser)
-    parser.add_argument(
-        "--quantize", choices=["int8"], help="round the weights, for speed on a CPU"
-    )
+    add_quantize(parser)
     parser.add_argument("--host", default="127.0.0.1", help="default: this machine only")
     parser.add_argument("--port", type=int, default=8000, help="default: 8000; 0 is any free one")
     parser.add_argument("--api_key", help="that clients must send (default: $ATOM_HF_API_KEY)")
@@ -56,7 +60,7 @@ def _serve(options: Namespace) -> None:
     key = options.api_key or os.environ.get(KEY_VARIABLE)
     access = Access(options.host, key, options.allowed_hosts)
     with listen(options.host, options.port) as listener:  # first, as loading takes longer to fail
-        name = Path(options.model).resolve().name if is_local(options.model) else options.model
+        name = shown_name(options.model)
         model = ServedModel(name, *open_for_inference(options), options.quantize, Limits(**limits))
         server = create_server(model, access)
         gc.freeze()  # or each full collection would pause every stream to go through the imports

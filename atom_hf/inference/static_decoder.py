@@ -11,6 +11,7 @@ from transformers import LlamaForCausalLM
 from atom_hf.architecture import is_unmodified_llama
 from atom_hf.inference.torch_decoder import BackgroundTorchDecoder
 from atom_hf.modeling.decoding import Row
+from atom_hf.packed.batch import power_of_two
 from atom_hf.packed.forward import after_attention, before_attention, has_static_rope, rope_angles
 
 SHORTEST_CACHE = 256  # tokens
@@ -51,7 +52,7 @@ class StaticForward:
         self.model, config = model, model.config
         self.slots, self.lengths = list(range(rows)), [0] * rows
         # In powers of two, so that the next batch is likely to fit the same graph.
-        rows, length = _power_of_two(rows), _power_of_two(max(SHORTEST_CACHE, length - 1)) + 8
+        rows, length = power_of_two(rows), power_of_two(max(SHORTEST_CACHE, length - 1)) + 8
         key = (rows, length, model.dtype, *(weight.data_ptr() for weight in model.parameters()))
         state = _IDLE.pop(model, None)
         if not state or state.key != key:
@@ -120,7 +121,3 @@ def _forward(model: LlamaForCausalLM, cache: Tensor, inputs: Tensor, keep: int) 
         attended = attended.reshape(rows, -1, width, head_dim).transpose(1, 2)
         hidden = after_attention(layer, hidden, attended.reshape(rows * width, -1))
     return model.lm_head(decoder.norm(hidden.view(rows, width, -1)[:, -keep:])).float()
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()

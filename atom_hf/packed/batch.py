@@ -59,7 +59,7 @@ class PackedBatch:
     def capacity(self, least: Capacity) -> Capacity:
         """`least`, grown where this batch does not fit it."""
         tokens = max(least.tokens, _round_up(len(self.tensors.ids)))
-        longest = max(least.longest, 2 ** (self.longest - 1).bit_length())
+        longest = max(least.longest, power_of_two(self.longest))
         sequences = len(self.lengths) + len(self._padding(tokens, longest))
         return Capacity(
             tokens=tokens,
@@ -81,6 +81,10 @@ class PackedBatch:
     def _padding(self, tokens: int, longest: int) -> list[int]:
         """The lengths of the sequences that bring it to that many tokens."""
         return [min(longest, left) for left in range(tokens - len(self.tensors.ids), 0, -longest)]
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 def _round_up(count: int) -> int:

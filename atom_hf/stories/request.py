@@ -52,9 +52,8 @@ class Request:
         asked = _with_genders(_items("words", words))
         people = _with_genders(_items("names", names))
         if names is None:
-            people = {
-                word: asked[word] for word in asked if asked[word] or word in _capitalised(asked)
-            }
+            capitalised = _capitalised(asked)
+            people = {word: kind for word, kind in asked.items() if kind or word in capitalised}
         people = {name.title() if name.islower() else name: kind for name, kind in people.items()}
         things = (word for word in asked if word.lower() not in map(str.lower, people))
         request = cls(
