@@ -30,10 +30,6 @@ def processes() -> int:
     return int(os.environ.get("WORLD_SIZE", "1"))
 
 
-def is_sharded(fsdp: bool | str | None) -> bool:
-    return bool(fsdp) or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
-
-
 def choose_precision(device: str, bf16: bool | None = None, fp16: bool | None = None) -> Precision:
     """bf16 where the hardware has it, fp16 with loss scaling on older GPUs, otherwise fp32."""
     launched = os.environ.get("ACCELERATE_MIXED_PRECISION")

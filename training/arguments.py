@@ -5,24 +5,19 @@ import os
 from pathlib import Path
 
 import torch
+from accelerate.utils import parse_flag_from_env
 from transformers import Trainer, TrainingArguments, get_scheduler
 from transformers.integrations import get_reporting_integration_callbacks
 
 from atom_hf import hardware
 from atom_hf.devices import announce_device
 from atom_hf.modeling.errors import AtomError
-from atom_hf.training.config import TrainingConfig
+from atom_hf.training.config import NO_SHARDING, TrainingConfig
 from atom_hf.training.plan import Plan
 
 logger = logging.getLogger(__name__)
 
 GPU_LOGGING_STEPS = 20  # reading the loss makes the host wait for the device
-
-
-def needs_stock_forward(config: TrainingConfig) -> bool:
-    """FSDP and these options hook into the stock forward pass, which takes the same batches."""
-    hooks = ("label_smoothing_factor", "use_liger_kernel")
-    return hardware.is_sharded(config.fsdp) or any(getattr(config, name, None) for name in hooks)
 
 
 def on_device(config: TrainingConfig) -> TrainingConfig:
@@ -34,17 +29,15 @@ def on_device(config: TrainingConfig) -> TrainingConfig:
 
 
 def check_launch(config: TrainingConfig) -> None:
-    if config.word_weight and needs_stock_forward(config):
-        raise AtomError("--word_weight does not combine with FSDP, Liger or label smoothing.")
-    if hardware.device_type(config.use_cpu) != "cpu":
-        return
-    if hardware.processes() > 1 and config.use_cpu is False:
+    for name in ("FSDP", "DeepSpeed"):
+        if parse_flag_from_env(f"ACCELERATE_USE_{name.upper()}"):
+            raise AtomError(f"accelerate was set to use {name}, but {NO_SHARDING}.")
+    is_cpu = hardware.device_type(config.use_cpu) == "cpu"
+    if is_cpu and hardware.processes() > 1 and config.use_cpu is False:
         raise AtomError(
             "With --use_cpu false and no GPU, each process would train a model of its own in the "
             "same folder. Leave that flag out."
         )
-    if hardware.is_sharded(config.fsdp):
-        raise AtomError("FSDP needs GPUs: on a CPU, accelerate would ignore it. Launch without it.")
 
 
 def training_arguments(plan: Plan, output: Path, validates: bool) -> TrainingArguments:

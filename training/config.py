@@ -21,17 +21,23 @@ from atom_hf.validation import Count, Many, Place, Seconds, unknown_flag
 Task = Literal["pretrain", "sft"]
 Device = Literal["auto", "cpu", "cuda", "mps"]  # CUDA_VISIBLE_DEVICES chooses among GPUs
 LENGTHS = ("time", "max_tokens", "max_steps", "num_train_epochs")
+NO_SHARDING = (
+    "a model is never sharded: launch without it, and save memory with --gradient_checkpointing "
+    "or --lora_rank"
+)
 UNSUPPORTED = {
     "auto_find_batch_size": "lower --per_device_train_batch_size; the batch size stays as it is",
     "batch_eval_metrics": "validation measures only the loss",
-    "deepspeed": "use FSDP for a model that one device cannot hold",
+    "deepspeed": NO_SHARDING,
     "enable_jit_checkpoint": "SIGTERM already saves a checkpoint",
+    "fsdp": NO_SHARDING,
     "greater_is_better": "validation measures only the loss",
     "ignore_data_skip": "a resumed run would see some data twice",
     "push_to_hub": "it would publish the whole run folder; upload the finished model instead",
     "resume_from_checkpoint": "run the same command again, and it resumes by itself",
     "save_only_model": "such a checkpoint cannot be resumed",
     "train_sampling_strategy": "batches hold no padding, so the order is always a seeded shuffle",
+    "use_liger_kernel": "training already fuses the head with its loss, as Liger does",
 }
 
 
@@ -135,7 +141,7 @@ class TrainerConfig(BaseModel):
     adam_beta2: float | None = None
     adam_epsilon: float | None = None
     use_cpu: bool | None = None
-    fsdp: bool | str | None = None
+    label_smoothing_factor: float | None = Field(None, ge=0, le=1)
     bf16: bool | None = None
     fp16: bool | None = None
     torch_compile: bool | None = None
@@ -220,10 +226,9 @@ def _training_argument(name: str, value: object) -> object:
     if name not in (types := _training_argument_types()):
         known = (*TrainingConfig.model_fields, *types)
         raise unknown_flag(f"--{name}", [f"--{other}" for other in known])
+    if name in UNSUPPORTED and str(value).lower() not in ("none", "false", "0", "", "random"):
+        raise AtomError(f"--{name} is not supported: {UNSUPPORTED[name]}.")
     try:
-        converted: object = TypeAdapter(types[name]).validate_python(value)
+        return None if name in UNSUPPORTED else TypeAdapter(types[name]).validate_python(value)
     except ValueError as error:
         raise AtomError(f"--{name} cannot be {value!r}: it takes {types[name]}.") from error
-    if name in UNSUPPORTED and converted not in (None, False, "random"):
-        raise AtomError(f"--{name} is not supported: {UNSUPPORTED[name]}.")
-    return converted

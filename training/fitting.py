@@ -5,7 +5,6 @@ import logging
 import math
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,6 @@ from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 from atom_hf.formats import adapters
 from atom_hf.modeling.strict_loading import read_json
 from atom_hf.training import models
-from atom_hf.training.arguments import needs_stock_forward
 from atom_hf.training.checkpoints import (
     Checkpointer,
     CheckpointingTrainer,
@@ -97,8 +95,7 @@ def make_trainer(
     trainer.remove_callback(PrinterCallback)
     if args.should_save:
         trainer.add_callback(Progress(run.path, clock, lambda: trainer.tokens_seen))
-        if not trainer.is_fsdp_enabled:
-            trainer.add_callback(ShowSamples(setup.inputs))
+        trainer.add_callback(ShowSamples(setup.inputs))
     if config.time:
         trainer.add_callback(_deadline(setup, run, clock))
     elif config.timed_lengths:
@@ -128,13 +125,11 @@ def fit(trainer: AtomTrainer, setup: Setup, run: RunFolder, checkpointer: Checkp
     trainer.add_callback(checkpointer)
     checkpoint = checkpoint_to_resume(run.path)
     results = run.record().get("results", {})
-    with ExitStack() as stack:
-        if not needs_stock_forward(config):
-            llama = trainer.model.get_base_model() if config.lora_rank else trainer.model
-            stack.enter_context(packed_forward(llama, trainer.plan))
+    llama = trainer.model.get_base_model() if config.lora_rank else trainer.model
+    with packed_forward(llama, trainer.plan):
         if checkpoint:
             logger.info(f"Resuming from step {step_of(checkpoint):,}.")
-        elif config.model and validates and not trainer.is_fsdp_enabled:
+        elif config.model and validates:
             results = {"eval_loss_before": trainer.validate()["eval_loss"]}
             logger.info(f"Validation loss before training: {results['eval_loss_before']:.4f}")
             if args.should_save:

@@ -96,7 +96,7 @@ def _train(
             # Held to the end, so that a signal after the last step waits for the model.
             stack.enter_context(checkpointer.catching_signals())
             fit(trainer, setup, run, checkpointer)
-            model = None if trainer.is_fsdp_enabled else trainer.model
+            model = trainer.model
         if not saves:
             return TrainingRun(output.path, {}, [], None)
         if (

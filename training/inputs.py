@@ -6,7 +6,7 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerFast
 
-from atom_hf import hardware, prompt_formats
+from atom_hf import prompt_formats
 from atom_hf.data.encoding import Encoder
 from atom_hf.data.preview import preview
 from atom_hf.data.records import Documents, Examples
@@ -144,11 +144,6 @@ def _open_model(
             tokenizer = models.new_tokenizer(config, shape.vocab_size, text, sources.validation)
         start = models.from_scratch(config, shape, tokenizer)
     model = start.model
-    if hardware.is_sharded(config.fsdp) and model.config.model_type == "atom":
-        raise AtomError(
-            "FSDP would save an Atom without its code. Start from a plain Llama "
-            "(`atom-hf export --format llama` writes one), or launch without FSDP."
-        )
     encoder = Encoder(start.tokenizer, end_tokens(model, start.tokenizer))
     return start, encoder, sequence_length(config, model.config.max_position_embeddings)
 

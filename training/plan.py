@@ -190,9 +190,9 @@ def _recompute(config: TrainingConfig, activation_memory_ratio: float) -> bool:
 
 
 def _optimizer(config: TrainingConfig) -> str:
-    allows_muon = not (hardware.is_sharded(config.fsdp) or config.lora_rank or config.optim)
+    allows_muon = not (config.lora_rank or config.optim)
     if config.optimizer == "muon" and not allows_muon:
-        raise AtomError("--optimizer muon does not combine with FSDP, --lora_rank or --optim.")
+        raise AtomError("--optimizer muon does not combine with --lora_rank or --optim.")
     # Weights that AdamW trained do best with AdamW again.
     return config.optimizer or ("muon" if not config.model and allows_muon else "adamw")
 

@@ -24,10 +24,9 @@ from atom_hf import hardware
 from atom_hf.modeling.errors import AtomError
 from atom_hf.packed.batch import IGNORED
 from atom_hf.packed.collator import collate
-from atom_hf.packed.forward import PackedForward
-from atom_hf.training.arguments import needs_stock_forward
 from atom_hf.training.data.augmentation import Epochs
 from atom_hf.training.data.batches import StepSampler
+from atom_hf.training.label_smoothing import SmoothedForward
 from atom_hf.training.muon import Muon
 from atom_hf.training.plan import Plan
 
@@ -37,7 +36,6 @@ Batch = dict[str, torch.Tensor]
 class AtomTrainer(Trainer):
     optimizer: torch.optim.Optimizer
     control: TrainerControl
-    label_smoother: Callable[..., torch.Tensor] | None
 
     def __init__(self, plan: Plan, save_extras: Callable[[Path], None], **trainer: Any) -> None:
         # The tokenizer is kept from the Trainer, which would copy its pad id into the config.
@@ -45,12 +43,10 @@ class AtomTrainer(Trainer):
         self.plan, self.save_extras = plan, save_extras
         self.model.config.use_cache = True  # the Trainer turns it off, and would save it so
         self.tokens_seen = 0
-        self.is_packed = not needs_stock_forward(plan.config)
         self.layer_parameters = self.model.num_parameters(exclude_embeddings=True)
         self.validated: dict[str, float] = {}
         self.validated_at = -1  # the step
-        if self.label_smoother:  # which shifts the labels only for the library's own class names
-            self.label_smoother = partial(self.label_smoother, shift_labels=True)
+        self.label_smoother = None  # it needs every logit, so `SmoothedForward` does its work
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         args = self.args
@@ -79,12 +75,12 @@ class AtomTrainer(Trainer):
         self, epoch_iterator: Iterator[Batch], num_batches: int, device: torch.device
     ) -> tuple[list[Batch], torch.Tensor]:
         """Leaves the count of targets on the host: a copy would wait for the last step to end."""
-        if self.is_packed and self.args.world_size == 1:
+        if self.args.world_size == 1:
             device = torch.device("cpu")
         return super().get_batch_samples(epoch_iterator, num_batches, device)
 
     def _prepare_inputs(self, inputs: Batch) -> Batch:
-        return inputs if self.is_packed else super()._prepare_inputs(inputs)
+        return inputs  # the packed pass lays them out on the host
 
     def floating_point_ops(self, inputs: Batch) -> int:
         return 6 * inputs["input_ids"].numel() * self.layer_parameters  # not counted at each step
@@ -141,7 +137,7 @@ class AtomTrainer(Trainer):
         total = torch.zeros(2, dtype=torch.float64)
         self.model.eval()
         for indices in batches[args.process_index :: args.world_size]:
-            batch = self._prepare_inputs(collate([corpus[index] for index in indices]))
+            batch = collate([corpus[index] for index in indices])
             with self.accelerator.autocast():
                 loss = self.model(**batch, num_items_in_batch=1)["loss"]
             total += torch.tensor([loss.item(), (batch["labels"] != IGNORED).sum().item()])
@@ -171,7 +167,8 @@ class AtomTrainer(Trainer):
 def packed_forward(llama: LlamaForCausalLM, plan: Plan) -> Iterator[None]:
     """Puts the training pass where accelerate, DDP and peft all find it."""
     graphed = plan.compiled and hardware.processes() == 1  # DDP's hooks cannot be captured
-    llama.forward = PackedForward(llama, plan.compiled, plan.recompute, graphed)
+    llama.forward = SmoothedForward(llama, plan.compiled, plan.recompute, graphed)
+    llama.forward.smoothing = plan.config.label_smoothing_factor or 0.0
     try:
         yield
     finally:

@@ -48,6 +48,9 @@ def test_batches_of_8x1_and_2x4_with_unequal_responses_agree(cli, commands, tmp_
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="describes a machine with no GPU")
 def test_launches_that_would_not_do_what_they_say_are_refused(refusal, commands, monkeypatch):
-    assert "FSDP needs GPUs" in refusal(*commands["sft"], "--fsdp")
+    assert "never sharded" in refusal(*commands["sft"], "--fsdp")
+    with monkeypatch.context() as patch:
+        patch.setenv("ACCELERATE_USE_FSDP", "true")
+        assert "never sharded" in refusal(*commands["sft"])
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert "a model of its own" in refusal(*commands["sft"], "--use_cpu", "false")
