@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from atom_hf.checkout import find_sibling_packages
 from atom_hf.registration import register_with_transformers
 
 if TYPE_CHECKING:
@@ -71,4 +72,5 @@ def __dir__() -> list[str]:
     return __all__
 
 
+find_sibling_packages()
 register_with_transformers()
