@@ -3,9 +3,12 @@
 import json
 import logging
 import random
+import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryFile
 
 from atom_hf.data.documents import SEPARATOR, read_passages
 from atom_hf.data.rows import Report
@@ -27,10 +30,14 @@ def write_examples(sources: list[Source], output: Path, words: Sequence[int], se
     if min(words) < 0:
         raise AtomError(f"--words must be 0 or more, not {min(words)}.")
     rng, skipped, written = random.Random(seed), Counter[str](), 0
-    with new_file(output) as staging, staging.open("w", encoding="utf-8", newline="\n") as file:
+    with new_file(output) as staging, ExitStack() as stack:
+        # A pass over the stories for each count. Side by side, a story's copies would share a
+        # window of pre-training, which teaches a model to copy.
+        passes = [stack.enter_context(TemporaryFile(dir=staging.parent)) for _ in words]
         for story in _whole_stories(sources, skipped):
-            examples = annotate(story, rng, words)
-            file.writelines(map(spell, examples))
+            examples = annotate(story, rng, sorted(words))  # so only the last can be missing
+            for part, example in zip(passes, examples, strict=False):
+                part.write(spell(example).encode())
             written += len(examples)
             skipped["with too few words"] += len(words) - len(examples)
         reasons = ", ".join(f"{number:,} {why}" for why, number in (+skipped).items())
@@ -39,6 +46,10 @@ def write_examples(sources: list[Source], output: Path, words: Sequence[int], se
                 f"The data has no usable story ({reasons or 'it is empty'}). Give each story a "
                 f"file or a row of its own, put {SEPARATOR} between them, or pass --sample_by."
             )
+        with staging.open("wb") as file:
+            for part in passes:
+                part.seek(0)
+                shutil.copyfileobj(part, file)
     logger.info(f"Wrote {written:,} examples to {output}{reasons and f'; skipped {reasons}'}.")
 
 
