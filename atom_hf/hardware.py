@@ -14,6 +14,7 @@ import psutil
 import torch
 from transformers import LlamaConfig
 
+from atom_hf.devices import choose_device
 from atom_hf.modeling.errors import AtomError
 
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -21,9 +22,7 @@ CACHED_SHAPES = 128  # more than one layer's pass uses
 
 
 def device_type(use_cpu: bool | None = None) -> str:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    told = use_cpu or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
-    return "cpu" if told or accelerator is None else accelerator.type
+    return "cpu" if use_cpu else choose_device().type
 
 
 def processes() -> int:

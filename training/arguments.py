@@ -21,23 +21,22 @@ GPU_LOGGING_STEPS = 20  # reading the loss makes the host wait for the device
 
 
 def on_device(config: TrainingConfig) -> TrainingConfig:
-    """Logs where the run will be, and has `use_cpu` say so, since the Trainer reads only that."""
-    if config.use_cpu and config.device in ("cuda", "mps"):
-        raise AtomError(f"Give --use_cpu or --device {config.device}, not both.")
-    announce_device("cpu" if config.use_cpu else config.device)
-    return config.changed(use_cpu=True) if config.device == "cpu" else config
+    """Chooses and logs where the run will be. `use_cpu` then says so, as the Trainer reads that."""
+    told = parse_flag_from_env("ACCELERATE_USE_CPU")
+    if (config.use_cpu or told) and config.device in ("cuda", "mps"):
+        cause = "--use_cpu" if config.use_cpu else "ACCELERATE_USE_CPU"
+        raise AtomError(f"Give {cause} or --device {config.device}, not both.")
+    reason = "as ACCELERATE_USE_CPU asks" if told else None
+    if config.task == "sft" and not told and hardware.device_type() == "mps":
+        reason = "the default for SFT on a Mac, whose GPU keeps a graph for each shape of batch"
+    is_cpu = announce_device("cpu" if config.use_cpu else config.device, reason) == "cpu"
+    return config.changed(use_cpu=is_cpu)
 
 
-def check_launch(config: TrainingConfig) -> None:
+def check_launch() -> None:
     for name in ("FSDP", "DeepSpeed"):
         if parse_flag_from_env(f"ACCELERATE_USE_{name.upper()}"):
             raise AtomError(f"accelerate was set to use {name}, but {NO_SHARDING}.")
-    is_cpu = hardware.device_type(config.use_cpu) == "cpu"
-    if is_cpu and hardware.processes() > 1 and config.use_cpu is False:
-        raise AtomError(
-            "With --use_cpu false and no GPU, each process would train a model of its own in the "
-            "same folder. Leave that flag out."
-        )
 
 
 def training_arguments(plan: Plan, output: Path, validates: bool) -> TrainingArguments:

@@ -7,9 +7,11 @@ import re
 import signal
 import threading
 import time
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import FrameType
 
 import torch
@@ -19,6 +21,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from atom_hf.files import write_whole
 from atom_hf.modeling.errors import AtomError
+from atom_hf.training import hosts
 from atom_hf.training.manifest import STAGING, Manifest, matches, move_in, remove_unchanged, seal
 from atom_hf.training.trainer import AtomTrainer
 
@@ -28,6 +31,12 @@ MANIFEST = "complete.json"
 SECONDS_BETWEEN_SAVES = 300
 SECONDS_AT_RISK = 30  # of training, should saving the final model fail
 SECONDS_WORTH_KEEPING = 5  # of training before the decay, should the run be extended
+# The Trainer's warnings about what is normal when a run goes on with another device or machine.
+EXPECTED_ON_RESUMING = (
+    "do not match the ones in the `trainer_state.json`",
+    "recorded in the resumed state does not exist",
+    "RNG states of the CUDA because of the following error:\n 'cuda'",  # none was saved
+)
 
 
 class Interrupted(KeyboardInterrupt):
@@ -84,6 +93,25 @@ def checkpoint_to_resume(run: Path) -> Path | None:
     return None
 
 
+@contextmanager
+def shared_checkpoint(run: Path) -> Iterator[Path | None]:
+    """The first process's checkpoint to resume, or a copy where this one cannot see it."""
+    with hosts.sharing_errors():
+        checkpoint = hosts.from_first(lambda: checkpoint_to_resume(run))
+    if not checkpoint:
+        yield None
+        return
+    manifest = hosts.from_first(lambda: _manifest(checkpoint))
+    has_it = hosts.is_first() or (
+        _manifest(checkpoint) == manifest and not damaged_file(checkpoint)
+    )
+    with TemporaryDirectory(prefix="atom-hf-") as scratch:
+        copy = None if has_it else Path(scratch, checkpoint.name)
+        if not all(hosts.gather(has_it)):
+            hosts.copy_from_first(checkpoint, copy)
+        yield copy or checkpoint
+
+
 def remove_checkpoint(checkpoint: Path) -> None:
     """Leaves the files that someone has added or edited."""
     if not checkpoint.is_symlink() and (manifest := _manifest(checkpoint)):
@@ -112,6 +140,30 @@ class CheckpointingTrainer(AtomTrainer):
         self.accelerator.wait_for_everyone()
         _locate_best(self.state, run)
 
+    def _save_rng_state(self, output_dir: str) -> None:
+        """Each process has its own, and only the first has the folder."""
+        if self.args.world_size == 1:
+            return super()._save_rng_state(output_dir)
+        with TemporaryDirectory(prefix="atom-hf-") as scratch:
+            super()._save_rng_state(scratch)
+            (file,) = Path(scratch).iterdir()
+            states = hosts.gather((file.name, file.read_bytes()))
+        for name, content in states if self.args.should_save else ():
+            Path(output_dir, name).write_bytes(content)
+
+    def resume(self, checkpoint: Path | None) -> None:
+        """Trains from the checkpoint, if there is one."""
+
+        def is_news(record: logging.LogRecord) -> bool:
+            return not any(note in record.getMessage() for note in EXPECTED_ON_RESUMING)
+
+        with ExitStack() as stack, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "`broadcast_buffers`")  # accelerate has no other way
+            for module in ("trainer", "trainer_utils", "trainer_pt_utils"):
+                (source := logging.getLogger(f"transformers.{module}")).addFilter(is_news)
+                stack.callback(source.removeFilter, is_news)
+            self.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+
     def _issue_warnings_after_load(self, load_result: _IncompatibleKeys) -> None:
         if self.model.config.tie_word_embeddings:  # so the head is saved as the embedding
             missing = [name for name in load_result.missing_keys if name != "lm_head.weight"]
@@ -126,7 +178,7 @@ class CheckpointingTrainer(AtomTrainer):
 def _locate_best(state: TrainerState, run: Path) -> None:
     """The state names the best checkpoint by the path where it was written."""
     best = run / f"checkpoint-{state.best_global_step}"
-    state.best_model_checkpoint = str(best) if best.exists() else None
+    state.best_model_checkpoint = str(best) if hosts.from_first(best.exists) else None
 
 
 class Checkpointer(TrainerCallback):
@@ -168,6 +220,7 @@ class Checkpointer(TrainerCallback):
         **unused: object,
     ) -> None:
         _locate_best(state, Path(args.output_dir))
+        state.compute_steps(args, args.max_steps)  # or a checkpoint's intervals would hold
 
     def on_step_end(
         self,

@@ -35,6 +35,7 @@ UNSUPPORTED = {
     "ignore_data_skip": "a resumed run would see some data twice",
     "push_to_hub": "it would publish the whole run folder; upload the finished model instead",
     "resume_from_checkpoint": "run the same command again, and it resumes by itself",
+    "save_on_each_node": "the first process saves, and sends the others what they resume from",
     "save_only_model": "such a checkpoint cannot be resumed",
     "train_sampling_strategy": "batches hold no padding, so the order is always a seeded shuffle",
     "use_liger_kernel": "training already fuses the head with its loss, as Liger does",
@@ -141,6 +142,8 @@ class TrainerConfig(BaseModel):
     adam_beta2: float | None = None
     adam_epsilon: float | None = None
     use_cpu: bool | None = None
+    ddp_backend: str | None = None
+    ddp_timeout: Count | None = None
     label_smoothing_factor: float | None = Field(None, ge=0, le=1)
     bf16: bool | None = None
     fp16: bool | None = None

@@ -24,7 +24,7 @@ from atom_hf.training.checkpoints import (
     Checkpointer,
     CheckpointingTrainer,
     Interrupted,
-    checkpoint_to_resume,
+    shared_checkpoint,
     step_of,
 )
 from atom_hf.training.config import TrainingConfig
@@ -56,7 +56,7 @@ class Setup:
 
 def make_trainer(
     setup: Setup, run: RunFolder, output: Path, clock: Clock, callbacks: Sequence[TrainerCallback]
-) -> AtomTrainer:
+) -> CheckpointingTrainer:
     """The trainer writes to `run`, whose files will end up in `output`."""
     config, args = setup.config, setup.args
     start, data = setup.inputs.start, setup.inputs.data
@@ -119,14 +119,15 @@ def _deadline(setup: Setup, run: RunFolder, clock: Clock) -> Deadline:
     return Deadline(setup.plan, clock, run.recipe().get("timed_lengths", []), record)
 
 
-def fit(trainer: AtomTrainer, setup: Setup, run: RunFolder, checkpointer: Checkpointer) -> None:
+def fit(
+    trainer: CheckpointingTrainer, setup: Setup, run: RunFolder, checkpointer: Checkpointer
+) -> None:
     args, config, validates = trainer.args, setup.config, len(setup.inputs.data.validation) > 0
     logger.info(describe(setup.plan, setup.inputs))
     trainer.add_callback(checkpointer)
-    checkpoint = checkpoint_to_resume(run.path)
     results = run.record().get("results", {})
     llama = trainer.model.get_base_model() if config.lora_rank else trainer.model
-    with packed_forward(llama, trainer.plan):
+    with shared_checkpoint(run.path) as checkpoint, packed_forward(llama, trainer.plan):
         if checkpoint:
             logger.info(f"Resuming from step {step_of(checkpoint):,}.")
         elif config.model and validates:
@@ -135,7 +136,7 @@ def fit(trainer: AtomTrainer, setup: Setup, run: RunFolder, checkpointer: Checkp
             if args.should_save:
                 run.update(results=results)
         began = time.monotonic()
-        trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+        trainer.resume(checkpoint)
         if checkpointer.stop_with:
             logger.info(f"Saved step {trainer.state.global_step:,}. Run the same command to go on.")
             raise Interrupted(checkpointer.stop_with)
@@ -161,7 +162,8 @@ def _validate_best(trainer: AtomTrainer, tokenizer: PreTrainedTokenizerFast) -> 
     keeps_best = trainer.plan.config.load_best_model_at_end and state.best_model_checkpoint
     if keeps_best and state.best_metric < results["eval_loss"]:
         logger.info(f"Keeping the weights of step {state.best_global_step:,}, which did best.")
-        trainer._load_best_model()
+        if trainer.args.should_save:
+            trainer._load_best_model()
         results |= {"eval_loss": state.best_metric, "best_step": state.best_global_step}
     text = tokenizer.backend_tokenizer.decode(trainer.validation_targets())
     bits = results["eval_loss"] * results["eval_tokens"] / math.log(2)

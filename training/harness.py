@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from accelerate.utils import broadcast_object_list
 from safetensors import SafetensorError
 from transformers import PreTrainedModel, TrainerCallback
 
@@ -19,6 +18,7 @@ from atom_hf.hub import card
 from atom_hf.loading import load
 from atom_hf.modeling.errors import AtomError
 from atom_hf.task_record import is_task_model, recorded_labels
+from atom_hf.training import agreement, hosts
 from atom_hf.training.arguments import check_launch, on_device, training_arguments
 from atom_hf.training.checkpoints import Checkpointer
 from atom_hf.training.config import TrainingConfig
@@ -30,7 +30,7 @@ from atom_hf.training.plan import make_plan
 from atom_hf.training.process import restoring_process
 from atom_hf.training.progress import Clock, draw_curve, read_history
 from atom_hf.training.record import as_planned_before, new_record, resolved_recipe
-from atom_hf.training.run_folder import RunFolder
+from atom_hf.training.run_folder import RunFolder, shared_run
 from atom_hf.training.samples import SHORT, sample
 from atom_hf.training.summary import describe, describe_cost
 from atom_hf.training.task import describe_accuracy, score_held_out, with_time_to_score
@@ -59,7 +59,7 @@ def train(
     """
     clock = Clock(began or time.monotonic())
     config = with_default_inputs(config)
-    with restoring_process(), hardware.cpu_threads(config.threads):
+    with restoring_process(), hardware.cpu_threads(config.threads), hosts.naming_lost_contact():
         if config.preview:
             return TrainingRun(Path(str(config.output_dir)), {}, [], preview_inputs(config))
         return _train(config, callbacks, clock)
@@ -70,26 +70,31 @@ def _train(
 ) -> TrainingRun:
     output = OutputFolder(Path(str(config.output_dir)).expanduser())
     config = on_device(config)
-    check_launch(config)
-    output.check(config)
-    setup = _set_up(config, output.path, output.resumable(config.overwrite))
+    check_launch()
+    hosts.join(config.use_cpu, config.ddp_backend, config.ddp_timeout)
+    saves, model = hosts.is_first(), None  # no other process reads or writes `output`
+    with hosts.sharing_errors():
+        agreement.require_same_settings(config)
+        if saves:
+            output.check(config)
+        earlier = shared_run(output.resumable(config.overwrite) if saves else None)
+        setup = _set_up(config, output.path, earlier)
     if config.dry_run:
         text = f"{describe(setup.plan, setup.inputs)}\n{describe_cost(setup.plan, setup.inputs)}"
         return TrainingRun(output.path, {}, [], text)
-    saves, model = setup.args.should_save, None
 
     with ExitStack() as stack:
         stack.enter_context(_naming_write_faults(output.path))
         run = output.current
-        if saves:
-            stack.enter_context(output.locked())
-            is_extension = not config.overwrite and output.is_extended_by(setup.record)
-            run = output.claim(setup.record, setup.recipe, config.overwrite or is_extension)
-            if is_extension:
-                output.continue_in(run, setup.plan.stable_steps)
-        # The other processes wait here for the one that saves.
-        run, record = broadcast_object_list([run, run.record() if saves else None])
-        if not record["finished"]:
+        with hosts.sharing_errors():
+            if saves:
+                stack.enter_context(output.locked())
+                is_extension = not config.overwrite and output.is_extended_by(setup.record)
+                run = output.claim(setup.record, setup.recipe, config.overwrite or is_extension)
+                if is_extension:
+                    output.continue_in(run, setup.plan.stable_steps)
+            run = shared_run(run) or run
+        if not run.record()["finished"]:
             trainer = make_trainer(setup, run, output.path, clock, callbacks)
             keep = KEPT_CHECKPOINTS if config.save_total_limit is None else config.save_total_limit
             checkpointer = Checkpointer(keep, timed=config.save_strategy != "no")
@@ -117,6 +122,7 @@ def _set_up(asked: TrainingConfig, output: Path, earlier: RunFolder | None) -> S
     earlier_record = earlier.record() if earlier else None
     config = as_planned_before(asked, earlier) if earlier else asked
     inputs = load_inputs(config, earlier)
+    agreement.require_same_inputs(inputs)
     start, data = inputs.start, inputs.data
     parameters = start.model.num_parameters()
     plan = make_plan(
@@ -127,7 +133,7 @@ def _set_up(asked: TrainingConfig, output: Path, earlier: RunFolder | None) -> S
         data.train.tokens,
         data.validation.tokens,
     )
-    plan = with_time_to_score(plan, start)
+    plan = agreement.common_plan(with_time_to_score(plan, start))
     args = training_arguments(plan, output, validates=len(data.validation) > 0)
     recipe = resolved_recipe(config, plan, inputs)
     facts = {
@@ -141,7 +147,8 @@ def _set_up(asked: TrainingConfig, output: Path, earlier: RunFolder | None) -> S
         TIDIED: inputs.tidied,
     }
     record = new_record(asked, recipe, inputs, facts)
-    if config.overwrite and earlier_record and earlier_record["identity"] != record["identity"]:
+    is_another = earlier_record and earlier_record["identity"] != record["identity"]
+    if config.overwrite and hosts.from_first(lambda: is_another):
         del inputs, start, data
         return _set_up(asked, output, None)
     return Setup(config, inputs, plan, args, recipe, record)

@@ -15,7 +15,7 @@ from atom_hf.formats.configs import BUNDLED
 from atom_hf.formats.tokenizer_files import load_tokenizer
 from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.generation import end_tokens
-from atom_hf.training import models
+from atom_hf.training import hosts, models
 from atom_hf.training.checkpoints import checkpoint_to_resume
 from atom_hf.training.config import ShapeConfig, TrainingConfig
 from atom_hf.training.data import format_1
@@ -136,9 +136,9 @@ def _open_model(
     if config.model:
         start = models.from_weights(config, any_tokenizer=bool(format_1_run))
     else:
-        shape = choose_shape(config, sources.train)
+        shape = hosts.from_first(lambda: choose_shape(config, sources.train))  # by its speed
         if format_1_run and not config.tokenizer:
-            tokenizer = _tokenizer_of(format_1_run.path)
+            tokenizer = hosts.from_first(lambda: _tokenizer_of(format_1_run.path))
         else:
             text = sources.tokenizer or ([] if config.task == "sft" else sources.train)
             tokenizer = models.new_tokenizer(config, shape.vocab_size, text, sources.validation)

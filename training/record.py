@@ -53,7 +53,7 @@ LENGTH = ("time", "max_steps", "timed_lengths", "lr_scheduler_kwargs")
 # What the plan chooses by the run's length or the machine's speed, and so chooses only once.
 PLANNED = ("batch_size", "warmup_steps", "eval_steps", "eval_tokens", *ShapeConfig.model_fields)
 # A secret, and what belongs to one machine or one launch.
-LEFT_OUT = ("hub_token", "output_dir", "local_rank", "gradient_accumulation_steps")
+LEFT_OUT = ("hub_token", "output_dir", "local_rank", "use_cpu", "gradient_accumulation_steps")
 # Kept only if they were asked for, so that another machine chooses them anew.
 FITTED = ("bf16", "fp16", "torch_compile", "per_device_train_batch_size")
 

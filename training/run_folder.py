@@ -16,6 +16,7 @@ from atom_hf.hub import card
 from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.strict_loading import read_json
 from atom_hf.run_record import FORMAT, RECIPE, RECORD, read_recipe, read_record
+from atom_hf.training import hosts
 from atom_hf.training.checkpoints import checkpoint_folders, remove_checkpoint
 from atom_hf.training.manifest import (
     STAGING,
@@ -192,3 +193,23 @@ class RunFolder:
             )
         self.refuse_foreign_files(name for name in self.manifest() if "/" not in name)
         self.update(files=self.manifest(), finished=False, pending=False)
+
+
+@dataclass(frozen=True)
+class RemoteRun(RunFolder):
+    """What a run's folder said of it, for a process that may not be able to see that folder."""
+
+    stored_record: dict[str, Any]
+    stored_recipe: dict[str, Any]
+
+    def record(self) -> dict[str, Any]:
+        return self.stored_record
+
+    def recipe(self) -> dict[str, Any]:
+        return self.stored_recipe
+
+
+def shared_run(run: RunFolder | None) -> RunFolder | None:
+    """The first process's `run`, which the others may read but not change."""
+    remote = hosts.from_first(lambda: run and RemoteRun(run.path, run.record(), run.recipe()))
+    return run if hosts.is_first() else remote

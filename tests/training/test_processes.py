@@ -53,4 +53,4 @@ def test_launches_that_would_not_do_what_they_say_are_refused(refusal, commands,
         patch.setenv("ACCELERATE_USE_FSDP", "true")
         assert "never sharded" in refusal(*commands["sft"])
     monkeypatch.setenv("WORLD_SIZE", "2")
-    assert "a model of its own" in refusal(*commands["sft"], "--use_cpu", "false")
+    assert "did not join up" in refusal(*commands["sft"])
