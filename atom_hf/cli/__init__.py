@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from importlib import import_module
 
-from atom_hf.cli.console import log_to_console, plain_errors
+from atom_hf.cli.console import log_to_console, plain_errors, use_utf8_in_pipes
 
 # Each command's module, and its line in `--help`.
 COMMANDS = {
@@ -33,6 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     log_to_console()
     if arguments is None:  # so this process is the command
         arguments = sys.argv[1:]
+        use_utf8_in_pipes()
         atexit.register(gc.freeze)  # the last collections would go through every import
     parser = argparse.ArgumentParser(
         "atom-hf", description="Train, run and publish tiny language models."

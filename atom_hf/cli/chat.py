@@ -6,6 +6,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import suppress
 
+from atom_hf.cli.console import piped_lines
 from atom_hf.cli.options import (
     Commands,
     add_command,
@@ -46,7 +47,7 @@ def _chat(options: Namespace) -> None:
         logger.info(note)
     history: list[Message] = []
     is_terminal = sys.stdin.isatty()
-    for line in _typed_lines() if is_terminal else (line.rstrip("\n") for line in sys.stdin):
+    for line in _typed_lines() if is_terminal else (line.rstrip("\n") for line in piped_lines()):
         if line.strip() == "/exit":
             return
         if line.strip() == "/clear":
@@ -69,7 +70,8 @@ def _typed_lines() -> Iterator[str]:
     with suppress(ImportError):
         import readline  # noqa: F401  It gives `input` editing and a history.
 
-    logger.info("/clear starts again, Ctrl-C stops a reply, and /exit or Ctrl-D leaves.")
+    end = "Ctrl-Z" if sys.platform == "win32" else "Ctrl-D"
+    logger.info(f"/clear starts again, Ctrl-C stops a reply, and /exit or {end} leaves.")
     is_shown = sys.stdout.isatty()  # `input` would write its prompt among the results
     while True:
         try:

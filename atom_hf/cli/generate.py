@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from atom_hf.cli.console import piped_lines
 from atom_hf.cli.options import (
     Commands,
     add_command,
@@ -52,12 +53,9 @@ def _generate(options: Namespace) -> None:
 
 
 def _piped() -> str:
-    try:
-        with suppress(OSError):  # such as a closed one
-            if sys.stdin and not sys.stdin.isatty():
-                return sys.stdin.read().removeprefix("\ufeff").removesuffix("\n")
-    except UnicodeError as error:
-        raise AtomError(f"Standard input is not {sys.stdin.encoding} text.") from error
+    with suppress(OSError):  # such as a closed one
+        if sys.stdin and not sys.stdin.isatty():
+            return "".join(piped_lines()).removesuffix("\n")
     return ""
 
 

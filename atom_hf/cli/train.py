@@ -3,6 +3,7 @@
 import ast
 import logging
 import shlex
+import subprocess
 import sys
 from argparse import SUPPRESS, ArgumentParser, HelpFormatter
 from collections.abc import Sequence
@@ -69,19 +70,21 @@ def run(task: Task, summary: str, arguments: Sequence[str], began: float) -> Non
     elif result.sample is not None:
         print("A sample:", file=sys.stderr)
         print(result.sample, flush=True)
-        logger.info(f"Next: atom-hf {_next_command(result.output_dir)}")
+        # cmd.exe takes single quotes as part of a word.
+        join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
+        logger.info(f"Next: atom-hf {join(_next_command(result.output_dir))}")
 
 
-def _next_command(run: Path) -> str:
-    model = shlex.quote(str(run))
+def _next_command(run: Path) -> list[str]:
+    model = ("--model", str(run))
     trained_as = read_json(run / "tokenizer_config.json").get(prompt_formats.KEY)
     if trained_as == "story":
-        return f"story --model {model} --words lantern,brave,river"
+        return ["story", *model, "--words", "lantern,brave,river"]
     if trained_as == "raw":
-        return f"generate --model {model} 'Your first words'"
+        return ["generate", *model, "Your first words"]
     if trained_as == "prompt":
-        return f"generate --model {model} 'Your prompt'"
-    return f"chat --model {model}"
+        return ["generate", *model, "Your prompt"]
+    return ["chat", *model]
 
 
 def parse_flags(task: Task, arguments: Sequence[str]) -> tuple[str | None, dict[str, object]]:
