@@ -2,13 +2,14 @@
 
 import copy
 import logging
+import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load, load_file
 from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedTokenizerFast
 
 from atom_hf.formats.aliases import CONFIG_KEYS, NEUTRAL
@@ -26,6 +27,8 @@ from atom_hf.modeling.strict_loading import load_strictly
 logger = logging.getLogger(__name__)
 
 MAY_BE_ZERO = ("tie_word_embeddings", "eos_token_id")
+# A model keeps its file mapped, and Windows lets no one replace or remove a mapped file.
+MAPS_FILES = sys.platform != "win32"
 
 
 def load_any_layout(
@@ -49,7 +52,8 @@ def load_folder(from_pretrained: Callable[..., Any], folder: ModelFolder, **opti
     """Loads it through a stock `from_pretrained`, translating it first if it is not a Llama's."""
     source, stored = str(folder.path), folder.config
     if folder.is_stock:
-        return load_strictly(from_pretrained, source, **options)
+        unmapped = {} if MAPS_FILES else {"disable_mmap": True}
+        return load_strictly(from_pretrained, source, **unmapped | options)
     kind = stored.get("model_type")
     if kind in CONFIG_MAPPING and kind not in ("atom", "llama") and "auto_map" not in stored:
         raise AtomError(f"{source} is a {kind} model. Only Atom and Llama-style models are read.")
@@ -58,7 +62,8 @@ def load_folder(from_pretrained: Callable[..., Any], folder: ModelFolder, **opti
     for name, choice in chosen.items():
         if choice not in CHOICES[name]:
             raise AtomError(f"{name} must be {' or '.join(CHOICES[name])}, not {choice!r}.")
-    tensors = {name: tensor for file in folder.weights for name, tensor in load_file(file).items()}
+    shards = [load_file(file) if MAPS_FILES else load(file.read_bytes()) for file in folder.weights]
+    tensors = {name: tensor for shard in shards for name, tensor in shard.items()}
     checkpoint = Checkpoint(source, tensors)
     # The Atom card gives its code, so there is nothing to find out or to assume.
     documented = (

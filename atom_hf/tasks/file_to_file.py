@@ -10,7 +10,7 @@ import logging
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice, tee
 from pathlib import Path
@@ -128,7 +128,8 @@ def _claim(job: Job, journal: Path) -> Iterator[int]:
             yield _keep_whole_rows(journal) if resumes else 0
             note.unlink()
     finally:
-        lock.unlink(missing_ok=True)
+        with suppress(PermissionError):  # on Windows, if the next process has taken it
+            lock.unlink(missing_ok=True)
 
 
 def _keep_whole_rows(journal: Path) -> int:
