@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
 
-from atom_hf.files import new_file, new_folder
+from atom_hf.files import new_file, new_folder, write_text
 from atom_hf.formats.adapters import merge_adapter
 from atom_hf.formats.configs import ModelFolder, read_config
 from atom_hf.formats.gguf_file import read_gguf, write_gguf
@@ -209,7 +209,7 @@ def _write_checked_gguf(reference: _Reference, file: Path, precision: str) -> No
 def _write_modelfile(reference: _Reference, file: Path, gguf_name: str) -> None:
     if text := modelfile(reference.model, reference.tokenizer, gguf_name):
         with new_file(file) as staging:
-            staging.write_text(text, encoding="utf-8", newline="\n")
+            write_text(staging, text)
     else:
         logger.warning(
             "Writing no Modelfile: this chat template does more than put fixed text around each "

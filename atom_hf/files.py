@@ -30,9 +30,14 @@ def flush_to_disk(files: Iterable[Path]) -> None:
             os.fsync(file.fileno())
 
 
+def write_text(path: Path, text: str) -> None:
+    """The same bytes on every system. Windows's defaults are a local code page and CRLF."""
+    path.write_text(text, encoding="utf-8", newline="\n")
+
+
 def write_whole(path: Path, text: str) -> None:
     staging = path.with_name(f".{path.name}.partial")
-    staging.write_text(text, encoding="utf-8")
+    write_text(staging, text)
     flush_to_disk([staging])
     staging.replace(path)
 

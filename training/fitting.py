@@ -17,6 +17,7 @@ from transformers import (
 )
 from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 
+from atom_hf.files import write_text
 from atom_hf.formats import adapters
 from atom_hf.modeling.strict_loading import read_json
 from atom_hf.training import models
@@ -81,7 +82,7 @@ def make_trainer(
             if start.transient:  # the copy moves to `output` with the rest of the run
                 file, copy = target / "adapter_config.json", output.resolve() / adapters.BASE_COPY
                 adapter = read_json(file) | {"base_model_name_or_path": str(copy)}
-                file.write_text(json.dumps(adapter, indent=2))
+                write_text(file, json.dumps(adapter, indent=2))
 
     trainer = CheckpointingTrainer(
         setup.plan,

@@ -69,7 +69,7 @@ class Progress(TrainerCallback):
     ) -> None:
         entry, step = state.log_history[-1], state.global_step
         entry |= {"time": round(time.time(), 3), "elapsed": round(self.clock.elapsed(), 3)}
-        with (self.folder / LOG).open("a") as log:
+        with (self.folder / LOG).open("a", encoding="utf-8", newline="\n") as log:
             log.write(_line(entry))
         if "eval_loss" in logs:
             logger.info(f"step {step:,}: validation loss {logs['eval_loss']:.4f}")
@@ -113,7 +113,7 @@ def _line(entry: dict[str, float]) -> str:
 
 def read_history(folder: Path) -> list[dict[str, float]]:
     """The log's entries, with NaN for a value that was not finite."""
-    lines = (folder / LOG).read_text().splitlines() if (folder / LOG).exists() else []
+    lines = (folder / LOG).read_bytes().splitlines() if (folder / LOG).exists() else []
     return [
         {name: math.nan if value is None else value for name, value in json.loads(line).items()}
         for line in lines

@@ -70,7 +70,7 @@ def _with_offline_fallback(repo: str, question: object, ask: Callable[[], str]) 
                 logger.warning(f"The hub did not answer, so {repo} is taken as it last was.")
                 break
             _wait_or_raise(repo, error, wait)
-    return memo.read_text()
+    return memo.read_text("utf-8")
 
 
 def _status(error: BaseException | None) -> int | None:

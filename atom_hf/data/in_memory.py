@@ -59,7 +59,8 @@ def _is_mapped_source(item: object) -> bool:
 def _is_source(item: object) -> bool:
     if not isinstance(item, str):
         return isinstance(item, os.PathLike) or _is_mapped_source(item)
-    if re.fullmatch(r"\S+", item) and ("/" in item or suffix_of(Path(item)) in READERS):
+    has_folder = "/" in item or os.sep in item
+    if re.fullmatch(r"\S+", item) and (has_folder or suffix_of(Path(item)) in READERS):
         return True
     return item == EXAMPLES or os.path.exists(os.path.expanduser(item))  # noqa: PTH110, PTH111
 
@@ -70,7 +71,7 @@ def _write(path: Path, rows: Any) -> Path:
         return path
     if hasattr(rows, "features"):
         rows = (row.fields for row in dataset_rows("data", rows.with_format(None)))
-    with path.open("w") as file:
+    with path.open("w", encoding="utf-8", newline="\n") as file:
         file.writelines(json.dumps(row, default=_plain) + "\n" for row in rows)
     return path
 

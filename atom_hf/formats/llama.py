@@ -6,6 +6,7 @@ from pathlib import Path
 from tokenizers import Tokenizer, processors
 from transformers import LlamaForCausalLM, PreTrainedTokenizerFast
 
+from atom_hf.files import write_text
 from atom_hf.formats.tokenizer_files import SPELLINGS
 from atom_hf.modeling.prompts import leading_ids
 from atom_hf.modeling.strict_loading import read_json
@@ -46,9 +47,8 @@ def write_llama(model: LlamaForCausalLM, tokenizer: PreTrainedTokenizerFast, fol
     }
     settings |= {key: kept for key in (LABELS, SCHEMA) if (kept := tokenizer.init_kwargs.get(key))}
     _write_json(folder / "tokenizer_config.json", settings)
-    template = chat_template_of(tokenizer)
-    (folder / "chat_template.jinja").write_text(template, encoding="utf-8", newline="\n")
+    write_text(folder / "chat_template.jinja", chat_template_of(tokenizer))
 
 
 def _write_json(path: Path, value: dict[str, object]) -> None:
-    path.write_text(json.dumps(value, indent=2, sort_keys=True) + "\n")
+    write_text(path, json.dumps(value, indent=2, sort_keys=True) + "\n")

@@ -7,6 +7,7 @@ from typing import Any
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from atom_hf.files import write_text
 from atom_hf.formats.configs import is_standard, read_config
 from atom_hf.formats.sources import TOKENIZER_FILES, locate
 from atom_hf.modeling.configuration_atom import is_published
@@ -39,7 +40,9 @@ class PortableTokenizer(PreTrainedTokenizerFast):
         settings["add_prefix_space"] = getattr(pre_tokenizer, "add_prefix_space", False)
         if isinstance(settings.get("extra_special_tokens"), list):
             settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
-        file.write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+        write_text(file, json.dumps(settings, indent=2, sort_keys=True) + "\n")
+        for template in (Path(name) for name in files if str(name).endswith(".jinja")):
+            write_text(template, template.read_text("utf-8"))  # a CR there would reach the prompt
         return files
 
 

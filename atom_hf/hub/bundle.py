@@ -15,6 +15,7 @@ from transformers import (
 )
 from transformers.dynamic_module_utils import get_relative_import_files
 
+from atom_hf.files import write_text
 from atom_hf.formats.adapters import BASE_COPY, BASE_RECORD, find_base, merge_adapter
 from atom_hf.formats.configs import is_standard, read_config
 from atom_hf.formats.gguf_file import is_export_of, read_gguf, read_gguf_tokenizer
@@ -147,7 +148,7 @@ def _open_weights(
 
     def name_base(name: str) -> None:
         config = adapter | {"base_model_name_or_path": name}
-        (staging / ADAPTER).write_text(json.dumps(config, indent=2))
+        write_text(staging / ADAPTER, json.dumps(config, indent=2))
 
     name_base(base if offline else public_base)  # loading checks that it has the right weights
     loaded = load(staging, local_files_only=offline)

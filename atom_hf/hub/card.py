@@ -14,7 +14,7 @@ from huggingface_hub import EvalResult, ModelCardData
 from jinja2 import Template
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
-from atom_hf.files import current_folder, digest
+from atom_hf.files import current_folder, digest, write_text
 from atom_hf.formats.sources import BUNDLED
 from atom_hf.modeling.errors import AtomError
 from atom_hf.prompt_formats import chat_template_of, prompt_format
@@ -122,7 +122,7 @@ def describe_copy(
         return
     if record and record["finished"] and recipe:
         text = write_card(model, tokenizer, Run(record, recipe, is_copy=True), folder)
-        (folder / CARD).write_text(text, encoding="utf-8", newline="\n")
+        write_text(folder / CARD, text)
         if (run_folder / CURVE).exists():
             shutil.copyfile(run_folder / CURVE, folder / CURVE)
 
