@@ -156,3 +156,8 @@ def test_both_hosts_say_what_is_wrong(hosts, flags, change, message):
 def test_a_host_that_dies_is_missed_at_once(hosts):
     first, _ = launch(hosts, *SFT, changes=(None, partial(signal_in_step, 2, signal.SIGKILL)))
     assert "error: Lost contact with another process" in first
+
+
+def test_a_host_whose_command_is_mistyped_is_waited_for_only_so_long(hosts):
+    first, second = launch(hosts, *SFT, "--ddp_timeout", 1, second=("--max_step", 2))
+    assert "did not join up" in first and "Did you mean --max_steps" in second
