@@ -106,7 +106,8 @@ class Writer:
             prompter = Prompter(tokenizer, completer.end_ids, completer.context)
             self.prompt = prompter.ids([{"role": "user", "content": request.in_plain_words}])
         else:
-            self.prompt = completer.complete(self.given.prompt, max_new_tokens=0).prompt_ids
+            empty = completer.complete(self.given.prompt, max_new_tokens=0, min_new_tokens=0)
+            self.prompt = empty.prompt_ids
         self.batch_size = CHAT_CANDIDATES if is_chat else CANDIDATES
         fallback = {} if model.generation_config.do_sample else {"temperature": 0.7, "top_k": 50}
         self.settings: dict[str, Any] = (

@@ -172,7 +172,7 @@ def test_annotated_rows_are_true_of_their_stories_and_train(cli, refusal, tmp_pa
     command = ("annotate", "--data", data, "--output", tmp_path / "b.jsonl", "--words", 3, 5)
     assert "72 examples" in cli(*command).err
     rows = [json.loads(line) for line in (tmp_path / "b.jsonl").read_text().splitlines()]
-    for row, count in zip(rows, [3, 5] * 36, strict=True):
+    for row, count in zip(rows, [3] * 36 + [5] * 36, strict=True):  # so no copies are neighbours
         assert len(set(row["words"]) & set(re.findall(r"\w+", row["story"])) - {"the"}) == count
         assert ("Dialogue" in row["features"]) == ('"' in row["story"])
         assert (row["sentence"] or "") in row["story"]
