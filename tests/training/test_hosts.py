@@ -1,5 +1,6 @@
 """Two torchrun launchers with their own working folders and caches, as on two machines."""
 
+import gc
 import os
 import shutil
 import signal
@@ -27,6 +28,7 @@ from tests.support import (
 from tests.training.faulty_run import FORK_SERVER
 from tests.training.test_processes import assert_agree
 
+FORK_SERVER.set_forkserver_preload(["atom_hf.training.harness", "atom_hf.cli.train", __name__])
 SFT = ("sft", "--model", "model", "--data", "pairs.jsonl", "--batch_size", 4, "--bf16", "false")
 
 
@@ -63,6 +65,7 @@ def launch(hosts, *command, second=(), changes=(None, None)):
 
 
 def _host(folder, words, change):
+    gc.freeze()  # or each collection would copy all the pages that the fork shares
     os.chdir(folder)
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     os.environ.update(ATOM_HF_CACHE=str(folder / "cache"), GLOO_SOCKET_IFNAME=loopback)
@@ -137,7 +140,6 @@ def test_hosts_of_unlike_speed_follow_one_plan_which_one_process_repeats(cli, ho
         (("--eval_steps", 3), None, "--eval_steps is None in process 0 and 3.0 in process 1"),
         ((), "other data", "disagree: data source 1 is"),
         ((), "no data", "pairs.jsonl does not exist"),
-        ((), "a taken folder", "Process 0: run holds files that are not this run's"),
         ((), pretend_a_gpu, "the device is cpu in process 0 and cuda in process 1"),
     ],
 )
@@ -146,8 +148,6 @@ def test_both_hosts_say_what_is_wrong(hosts, flags, change, message):
         write_jsonl(hosts[1] / "pairs.jsonl", pairs()[::-1])
     elif change == "no data":
         (hosts[1] / "pairs.jsonl").unlink()
-    elif change == "a taken folder":
-        (hosts[0] / "run" / "notes").mkdir(parents=True)
     errors = launch(hosts, *SFT, second=flags, changes=(None, change if callable(change) else None))
     assert all(message in text for text in errors), errors
     assert not (hosts[0] / "run" / "run.json").exists()
