@@ -1,24 +1,32 @@
 import copy
 import gc
 import os
+import random
 import shutil
 import socket
 from pathlib import Path
 
 # One thread everywhere: workers share the cores, and bit-identity needs equal thread counts.
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # or a pool of processes imports torch again
+os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # large pages, for the gigabytes that SmolLM2 goes through
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or TRL reports each trainer to the hub
 
 import pytest
+import torch
 from huggingface_hub import constants, hf_api
 from hypothesis import HealthCheck, settings
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM, set_seed
 
 import atom_hf
 from atom_hf.cli import main
 from atom_hf.cli.console import log_to_console
+from atom_hf.formats import configs, sources
+from atom_hf.hub import bundle as upload_bundle
+from atom_hf.prompt_formats import record_prompt_format
+from atom_hf.training import harness, models, samples
 from tests.stand_in_hub import TOKEN, StandInHub
-from tests.support import PUBLISHED, SMOLLM2
+from tests.support import FORMAT_1, PUBLISHED, SMOLLM2
 
 settings.register_profile(
     "quick",
@@ -63,9 +71,67 @@ def private_caches(tmp_path_factory):
     os.environ["HF_MODULES_CACHE"] = str(tmp_path_factory.mktemp("modules"))
 
 
+@pytest.fixture(autouse=True)
+def seeded(monkeypatch):
+    """So that what a test draws depends neither on chance nor on the tests before it."""
+    set_seed(0)
+    monkeypatch.setattr("atom_hf.stories.writing.SystemRandom", lambda: random)
+
+
+@pytest.fixture(autouse=True)
+def brief_endings(request, monkeypatch):
+    """A small run spends most of its time on its curve, its sample and waiting for the disk.
+
+    A test that asks for `whole_endings` gets them as they are.
+    """
+    if "whole_endings" in request.fixturenames:
+        return
+    monkeypatch.setattr(
+        harness, "draw_curve", lambda history, file: file.write_text(curve(history))
+    )
+    monkeypatch.setattr(harness, "sample", lambda inputs, tokens: samples.sample(inputs, 3))
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+
+
+def curve(history):
+    return str([entry.get("loss") for entry in history])
+
+
+@pytest.fixture
+def whole_endings():
+    """Switches `brief_endings` off."""
+
+
 @pytest.fixture(scope="session")
-def mini():
-    return atom_hf.load()
+def mini_folder(tmp_path_factory):
+    """A story model of 4 layers that, unlike the bundled one, never changes. With today's code."""
+    folder = tmp_path_factory.mktemp("models") / "mini"
+    model, tokenizer = atom_hf.load(FORMAT_1 / "adapter" / "base", dtype=torch.bfloat16)
+    record_prompt_format(tokenizer, "story", tokenizer.chat_template)
+    for part in (model, tokenizer):
+        part.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def mini(mini_folder):
+    return atom_hf.load(mini_folder)
+
+
+@pytest.fixture
+def bundle(monkeypatch):
+    """Has a folder stand in for the bundled model, in this process."""
+
+    def replace(folder):
+        for module in (sources, configs, upload_bundle, models):
+            monkeypatch.setattr(module, "BUNDLED_FOLDER", folder)
+
+    return replace
+
+
+@pytest.fixture
+def mini_by_default(bundle, mini_folder):
+    bundle(mini_folder)
 
 
 @pytest.fixture(scope="session")

@@ -20,7 +20,12 @@ PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
 
 
 @pytest.fixture
-def follow(cli, mini, online, tmp_path, monkeypatch):
+def small_scale(mini_by_default, monkeypatch):
+    monkeypatch.setattr("atom_hf.stories.writing.CANDIDATES", 3)
+
+
+@pytest.fixture
+def follow(cli, mini, mini_folder, online, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "my-stories").mkdir()
     for index, story in enumerate(STORIES[4:]):
@@ -34,7 +39,7 @@ def follow(cli, mini, online, tmp_path, monkeypatch):
         with (tmp_path / name).open("w", newline="") as sheet:
             csv.writer(sheet).writerows([("text", "team"), *tickets(count, seed=count)])
     monkeypatch.setattr("sys.stdin", io.StringIO())  # for `chat`
-    export_llama("atom-mini", tmp_path / "llama", "f32")
+    export_llama(mini_folder, tmp_path / "llama", "f32")
     stand_ins = {
         SMOLLM2: tmp_path / "llama",
         f"{SMOLLM2}-Instruct": tmp_path / "llama",
@@ -61,6 +66,7 @@ def follow(cli, mini, online, tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.usefixtures("small_scale")
 def test_the_four_jobs(follow, online, tmp_path):
     printed = follow("docs/walkthroughs.md")
     assert "Macro F1" in printed[1] and printed[2].strip() in LABELS
@@ -70,12 +76,14 @@ def test_the_four_jobs(follow, online, tmp_path):
     assert re.search(r"wiki\.txt .*[+-]\d+\.\d% \[", printed[-1])
 
 
+@pytest.mark.usefixtures("small_scale")
 def test_the_reference_pages(follow, online):
     for page in ("training", "python", "data", "generating", "stories", "evaluation", "publishing"):
         follow(f"docs/{page}.md")
     assert (online.repos["you/my-model"] / "model.safetensors").exists()
 
 
+@pytest.mark.usefixtures("small_scale")
 def test_the_page_on_tasks(follow, tmp_path):
     follow("docs/tasks.md")
     assert (tmp_path / "answered.csv").exists()

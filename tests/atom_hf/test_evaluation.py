@@ -10,9 +10,8 @@ from scipy.stats import binomtest
 
 from atom_hf.evaluation.adherence import score_stories
 from atom_hf.evaluation.intervals import ratio_interval, share_interval
-from atom_hf.formats.configs import BUNDLED_FOLDER
 from atom_hf.stories.request import Request
-from tests.support import PUBLISHED, STORIES, python, record_of, write_jsonl
+from tests.support import PUBLISHED, STORIES, forked_python, record_of, write_jsonl
 
 
 @pytest.fixture
@@ -74,14 +73,16 @@ def test_stories_are_scored_by_what_they_hold():
     }
 
 
-def test_guided_stories_keep_to_every_request(cli):
+@pytest.mark.usefixtures("mini_by_default")
+def test_guided_stories_keep_to_every_request(cli, monkeypatch):
+    monkeypatch.setattr("atom_hf.stories.writing.CANDIDATES", 3)  # which leaves more to the guide
     found = json.loads(cli("eval", "stories", "--stories", 6, "--json").out)
     assert found["guided"]["all words"]["share"] == found["guided"]["clean ending"]["share"] == 1
     assert sum(found["help"].values()) == found["unaided"]["all words"]["stories"] == 6
     assert "| all words" in cli("eval", "stories", "--stories", 1).out
 
 
-def test_lm_evaluation_harness_runs_on_a_saved_folder(tmp_path):
+def test_lm_evaluation_harness_runs_on_a_saved_folder(mini_folder, tmp_path):
     rows = [
         {"start": "Once upon a", "endings": ["time", "spoon"], "answer": 0},
         {"start": "They lived happily ever", "endings": ["table", "after"], "answer": 1},
@@ -98,9 +99,9 @@ def test_lm_evaluation_harness_runs_on_a_saved_folder(tmp_path):
         "metric_list": [{"metric": "acc"}],
     }
     (tmp_path / "endings.yaml").write_text(yaml.safe_dump(task))
-    python(
+    forked_python(
         *("-m", "lm_eval", "--tasks", tmp_path / "endings.yaml", "--device", "cpu"),
-        *("--model_args", f"pretrained={BUNDLED_FOLDER},trust_remote_code=True"),
+        *("--model_args", f"pretrained={mini_folder},trust_remote_code=True"),
         *("--output_path", tmp_path / "out"),
         env={"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"},
     )

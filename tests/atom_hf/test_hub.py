@@ -12,18 +12,18 @@ from atom_hf.hub import card
 from atom_hf.hub.licenses import check_license
 from atom_hf.hub.upload import upload
 from tests.support import (
+    FORMAT_1,
     LAST_WEIGHTS,
     PUBLISHED,
     ROOT,
     STORIES,
+    forked_python,
     pairs,
-    python,
     record_of,
     write_jsonl,
 )
 
 REPO = "someone/tales"
-FORMAT_1 = ROOT / "tests" / "fixtures" / "format-1"
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def test_a_run_is_uploaded_without_its_secrets_and_its_snippet_runs_alone(train,
     run = train("--license", "mit")
     for name in (".env", "optimizer.pt", "notes.py", "data.jsonl", "model.safetensors.bak"):
         (run / name).write_text("hf_secret")
-    python(ROOT / "hub_cards" / "upload.py", run, REPO, env=hub.env)
+    forked_python(ROOT / "hub_cards" / "upload.py", run, REPO, env=hub.env)
     sent = hub.repos[REPO]
     assert REPO in hub.private
     written = {*record_of(run)["files"], "README.md", "loss.png"}
@@ -57,7 +57,7 @@ def test_a_run_is_uploaded_without_its_secrets_and_its_snippet_runs_alone(train,
     assert (metadata.license, metadata.model_name) == ("mit", REPO)
     assert metadata.eval_results[0].metric_value == record_of(run)["results"]["eval_loss"]
     alone = "import sys, torch; sys.modules['atom_hf'] = None; torch.manual_seed(0)"
-    printed = python("-c", f"{alone}\n{snippet(sent)}", env=hub.env).stdout
+    printed = forked_python("-c", f"{alone}\n{snippet(sent)}", env=hub.env).stdout
     assert re.match(r"Your prompt\s*\S", printed)
 
 
@@ -178,10 +178,10 @@ def test_an_adapter_is_sent_with_a_base_that_others_can_get(cli, refusal, train,
     assert "merged.gguf" in upload(run, REPO, dry_run=True, base_model="someone/base").files
     assert online.requests == requests
     command = ("-m", "atom_hf", "upload", run, REPO, "--base_model", "someone/base")
-    python(*command, env=online.env)
+    forked_python(*command, env=online.env)
     config = json.loads((online.repos[REPO] / "adapter_config.json").read_text())
     assert config["base_model_name_or_path"] == "someone/base"
-    assert python("-c", snippet(online.repos[REPO]), env=online.env).stdout.strip()
+    assert forked_python("-c", snippet(online.repos[REPO]), env=online.env).stdout.strip()
     assert "another kind of model" in refusal("upload", standard, REPO)
 
 

@@ -21,7 +21,7 @@ from transformers import (
 import atom_hf
 from atom_hf import AtomConfig, AtomError, AtomForCausalLM
 from atom_hf.training.shapes import PRESETS
-from tests.support import PUBLISHED, python, record_of
+from tests.support import PUBLISHED, forked_python, record_of
 
 REFERENCE = PUBLISHED.with_name("published-logits.safetensors")
 
@@ -79,7 +79,7 @@ def test_only_the_needed_files_are_downloaded(published, hub):
         (published / name).write_bytes(b"large")
     hub.repos["someone/Atom-1.0"] = published
     script = "import atom_hf; print(atom_hf.load('someone/Atom-1.0')[0].config.hidden_size)"
-    assert python("-c", script, env=hub.env).stdout == "48\n"
+    assert forked_python("-c", script, env=hub.env).stdout == "48\n"
     assert hub.fetched == {"config.json", "model.safetensors", "tokenizer.json"}
 
 
@@ -199,7 +199,7 @@ def test_a_run_of_format_1_gets_the_prompt_format_that_it_trained(
     assert tokenizer.decode(reply) == "B<|endoftext|>"
 
 
-def test_a_tokenizer_can_pad_and_the_embedding_has_no_frozen_row(mini, standard):
-    assert mini[1].init_kwargs["prompt_format"] == "story"
+def test_a_tokenizer_can_pad_and_the_embedding_has_no_frozen_row(standard):
+    assert atom_hf.load()[1].init_kwargs["prompt_format"] == "story"
     assert AutoTokenizer.from_pretrained(standard).pad_token == "<|endoftext|>"
     assert atom_hf.load(standard)[0].get_input_embeddings().padding_idx is None

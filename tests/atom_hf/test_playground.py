@@ -26,7 +26,7 @@ def browser():
 
 
 @pytest.fixture
-def start(cli, monkeypatch):
+def start(cli, mini_by_default, monkeypatch):
     """Runs the command without blocking, and returns the page's address."""
     monkeypatch.setattr("atom_hf.stories.writing.CANDIDATES", 3)
     monkeypatch.setattr(playground, "FRAME_SECONDS", 0)
@@ -89,10 +89,10 @@ def test_the_page_as_two_visitors_use_it(browser, start, tmp_path, monkeypatch):
             expect(story).to_contain_text(name)
         with page.expect_response(re.compile("queue/join")):
             press(page, "Stop")
-        page.wait_for_timeout(1500)
-        stopped = story.inner_text()
-        page.wait_for_timeout(1000)
-    assert (story.inner_text(), page.get_by_label("Details").input_value()) == (stopped, "")
+        stopped = None
+        while stopped != (stopped := story.inner_text()):  # frames may still be on their way
+            page.wait_for_timeout(1500)
+    assert page.get_by_label("Details").input_value() == ""  # which a whole story fills
     assert "Priya" in stopped and "Oliver" not in stopped
 
     for label, wrong, message in (

@@ -56,13 +56,13 @@ def test_a_mistake_in_a_flag_imports_no_torch():
         assert status == expected or expected in status
 
 
-def test_generate_and_story_need_no_torch_and_write_what_they_do_with_it(mini):
+def test_generate_and_story_need_no_torch_and_write_what_they_do_with_it():
     flags = "--seed 1 --max_new_tokens 60"
     printed, statuses = without_torch(f"generate Once --raw {flags}", f"story --words cat {flags}")
-    settings = {"seed": 1, "max_new_tokens": 60}
-    text = atom_hf.generate_text(*mini, "Once", **settings)
+    bundled, settings = atom_hf.load(), {"seed": 1, "max_new_tokens": 60}
+    text = atom_hf.generate_text(*bundled, "Once", **settings)
     assert not any(statuses)
-    assert printed == f"{text}\n{atom_hf.write_story(*mini, 'cat', **settings)}"
+    assert printed == f"{text}\n{atom_hf.write_story(*bundled, 'cat', **settings)}"
 
 
 def test_every_flag_of_the_trainer_is_known_before_it_is_imported():

@@ -61,11 +61,22 @@ SAME_GREEDY_TEXT = {
 FIELDS = [name for name in vars(GenerationConfig()) if not name.startswith("_")]
 
 
-@pytest.fixture
-def llama(tiny, as_stock):
+@pytest.fixture(scope="module")
+def plain_llama(tiny, as_stock):
     model = as_stock(tiny[0])
     model.generation_config = GenerationConfig(eos_token_id=0, max_new_tokens=LENGTH)
     return model
+
+
+@pytest.fixture
+def llama(plain_llama):
+    return copy.deepcopy(plain_llama)
+
+
+@pytest.fixture(scope="module")
+def plain_output(plain_llama, tiny):
+    """With no field set: the ids after the first prompt, and the text after each."""
+    return stock_ids(plain_llama, tiny[1], PROMPTS[0]), stock_texts(plain_llama, tiny[1])
 
 
 def stock_ids(model, tokenizer, prompt):
@@ -85,17 +96,19 @@ def stock_texts(model, tokenizer):
 
 
 @pytest.mark.parametrize("name", FIELDS)
-def test_each_field_gives_a_stock_llamas_greedy_text_or_is_refused_by_name(llama, tiny, name):
+def test_each_field_gives_a_stock_llamas_greedy_text_or_is_refused_by_name(
+    llama, plain_output, tiny, name
+):
     tokenizer, config = tiny[1], llama.generation_config
     if name in REFUSED:
         setattr(config, name, REFUSED[name])
         with pytest.raises(AtomError, match=name):
             atom_hf.stream_text(llama, tokenizer, "The dog")
         return
-    written = stock_ids(llama, tokenizer, PROMPTS[0])
+    written, without = plain_output
     if name.startswith("min_"):
         config.eos_token_id = [0, written[5]]
-    without = stock_texts(llama, tokenizer)
+        without = stock_texts(llama, tokenizer)
     if name == "max_length":
         config.max_new_tokens = None
     setattr(config, name, (changing(written) | SAME_GREEDY_TEXT)[name])  # a new field needs a value

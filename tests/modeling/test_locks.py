@@ -1,19 +1,20 @@
-import signal
+from functools import partial
 from threading import RLock
 
 import pytest
 
 from atom_hf.modeling.locks import holding
+from tests.support import interrupt_after
+
+
+def hold_again_and_again(lock):
+    while True:
+        holding(lock, int)
 
 
 def test_an_interrupt_at_any_moment_leaves_no_lock_held():
-    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
     for moment in range(300):  # a plain `with` leaves about four in ten held, on Python 3.14
         lock = RLock()
-        with pytest.raises(KeyboardInterrupt):
-            signal.setitimer(signal.ITIMER_REAL, 1e-4 + moment * 1e-6)
-            while True:
-                holding(lock, int)
+        interrupt_after(1e-4 + moment * 1e-6, partial(hold_again_and_again, lock))
         with pytest.raises(RuntimeError, match="un-acquired"):
             lock.release()
-    signal.signal(signal.SIGALRM, before)

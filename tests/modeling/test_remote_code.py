@@ -6,7 +6,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, pipeline
 
 import atom_hf
 from atom_hf.exporting import export
-from tests.support import pairs, python, write_jsonl
+from tests.support import forked_python, pairs, write_jsonl
 
 WITHOUT_THE_PACKAGE = """
 import json, sys
@@ -39,7 +39,7 @@ def test_saved_folders_work_alone_by_path_and_by_repo_id(cli, published, tmp_pat
     shutil.rmtree(published)
 
     sources = (moved, moved / "checkpoint-1", "someone/atom")
-    done = python("-c", WITHOUT_THE_PACKAGE, tmp_path / "again", *sources, env=hub.env)
+    done = forked_python("-c", WITHOUT_THE_PACKAGE, tmp_path / "again", *sources, env=hub.env)
 
     assert json.loads(done.stdout) == [final, final, early, early, final, final]
     code = {file.name for file in moved.glob("*.py")}
@@ -95,7 +95,7 @@ def test_a_saved_atom_works_in_the_stock_tools_of_each_version(
     model.save_pretrained(scaled := tmp_path / "scaled")
     prompts = ["Tom", "One day, a little bird fell out of her nest and"]
 
-    seen = json.loads(python("-c", ANY_VERSION, standard, scaled, *prompts, env=env).stdout)
+    seen = json.loads(forked_python("-c", ANY_VERSION, standard, scaled, *prompts, env=env).stdout)
 
     assert seen["version"].startswith(version)
     assert seen["special"] == ["<|endoftext|>", "!", "~"]
@@ -146,7 +146,7 @@ print(json.dumps([trainer.processing_class.decode(labels[labels >= 0]), loss]))
 
 
 def test_trl_trains_on_the_replies_alone(standard, tmp_path):
-    printed = python("-c", TRL, standard, tmp_path / "trl").stdout
+    printed = forked_python("-c", TRL, standard, tmp_path / "trl").stdout
     trained, loss = json.loads(printed.splitlines()[-1])
     assert trained == "B<|endoftext|>D<|endoftext|>"
     assert 0 < loss < 30

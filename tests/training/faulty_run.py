@@ -1,5 +1,6 @@
 """Runs `atom-hf` in a process of its own, with a fault that strikes at an exact moment."""
 
+import gc
 import multiprocessing
 import os
 import resource
@@ -14,7 +15,7 @@ from atom_hf.cli import main
 
 # Each process is forked with these imported, which takes longer than any of the runs.
 FORK_SERVER = multiprocessing.get_context("forkserver")
-FORK_SERVER.set_forkserver_preload(["atom_hf.training.harness"])
+FORK_SERVER.set_forkserver_preload(["atom_hf.training.harness", "atom_hf.cli.train"])
 
 
 def faulty_run(fault, step, *command):
@@ -27,6 +28,7 @@ def faulty_run(fault, step, *command):
 
 
 def _run(fault, step, command, environment, errors):
+    gc.freeze()  # or each collection would copy all the pages that the fork shares
     os.environ.update(environment)
     os.dup2(os.open(errors, os.O_WRONLY), 2)
     if fault in ("mid-save", "full-disk"):

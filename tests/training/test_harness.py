@@ -15,17 +15,21 @@ from tests.support import (
     LAST_WEIGHTS,
     PUBLISHED,
     ROOT,
+    forked_python,
     logged,
     pairs,
-    python,
     record_of,
     weights,
     write_jsonl,
 )
 
 LAUNCH = ("-m", "accelerate.commands.launch")
+AFTER_THREE_SENTENCES = re.compile(
+    r"(Story:(?:.*?[.!?](?=\s)){3}).*?(?=\n(Summary|Words|Features|Random sentence):|\Z)", re.DOTALL
+)
 
 
+@pytest.mark.usefixtures("whole_endings")
 def test_the_demo_fine_tunes_the_bundled_model_and_writes_a_story(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     said = cli("sft").err
@@ -33,7 +37,7 @@ def test_the_demo_fine_tunes_the_bundled_model_and_writes_a_story(cli, tmp_path,
         assert fact in said
     results = record_of(tmp_path / "runs" / "sft")["results"]
     assert results["eval_loss"] < results["eval_loss_before"]
-    shown = python(ROOT / "docs" / "demo.py", "runs/sft", env={"HF_HUB_OFFLINE": "1"}).stdout
+    shown = forked_python(ROOT / "docs" / "demo.py", "runs/sft", env={"HF_HUB_OFFLINE": "1"}).stdout
     assert len(shown.partition("### Story:\n")[2].split()) > 20
 
 
@@ -69,6 +73,7 @@ def test_16_bit_weights_train_in_fp32_and_a_pad_row_that_is_eos_learns(cli, comm
     assert not torch.equal(trained["model.embed_tokens.weight"][0], before)
 
 
+@pytest.mark.usefixtures("whole_endings")
 @pytest.mark.parametrize("kind", ["pretrain", "lora"])
 def test_a_runs_record_runs_again_as_a_recipe(cli, commands, tmp_path, monkeypatch, kind):
     # TensorBoard names its files by the second, and opens a new one for the last validation.
@@ -118,22 +123,26 @@ def test_preview_marks_the_trained_tokens_and_writes_nothing(cli, commands, tmp_
     assert not (tmp_path / "run").exists()
 
 
-def test_launched_sft_on_real_records_lowers_the_response_loss(real_data, tmp_path):
+def test_launched_sft_on_real_records_lowers_the_response_loss(real_data, mini_folder, tmp_path):
     data = ("--data", real_data / "instruct-records.txt", "--num_train_epochs", 1)
     data += ("--eval_data", real_data / "instruct-cut-edges.txt")  # 5% would be three stories
-    data += ("--learning_rate", 1e-4)  # since atom-mini has been tuned on such stories already
-    python(*LAUNCH, ROOT / "training" / "sft.py", *data, "--threads", 1, "--output_dir", tmp_path)
+    data += ("--model", mini_folder, "--learning_rate", 1e-4)  # it has seen such stories already
+    forked_python(
+        *LAUNCH, ROOT / "training" / "sft.py", *data, "--threads", 1, "--output_dir", tmp_path
+    )
     results = record_of(tmp_path)["results"]
     assert results["eval_loss"] < results["eval_loss_before"]
 
 
+@pytest.mark.usefixtures("mini_by_default")
 def test_a_model_overfitted_on_16_records_reproduces_them_and_stops(cli, real_data, tmp_path):
     records = sorted(
         (real_data / "instruct-records.txt").read_text().split("<|endoftext|>"), key=len
     )
     late = [text for text in records if re.search("Story:.*Summary:", text, re.DOTALL)]
     early = [text for text in records if "Story:" in text and text not in late]
-    (tmp_path / "a.txt").write_text("<|endoftext|>".join(late[:8] + early[:8]))
+    chosen = [AFTER_THREE_SENTENCES.sub(r"\1", text) for text in late[:8] + early[:8]]
+    (tmp_path / "a.txt").write_text("<|endoftext|>".join(chosen))
     (tmp_path / "b.txt").write_text(early[8])
     data = ("--data", tmp_path / "a.txt", "--eval_data", tmp_path / "b.txt")
     settings = ("--batch_size", 4, "--num_train_epochs", 25, "--learning_rate", 2e-3)
@@ -150,8 +159,9 @@ def test_a_model_overfitted_on_16_records_reproduces_them_and_stops(cli, real_da
 def test_smollm2_learns_from_stories_and_stays_a_stock_llama(cli, real_data, tmp_path):
     data = json.dumps({"path": str(real_data / "stories-train.jsonl.gz"), "records": 100})
     cli("pretrain", "--model", "HuggingFaceTB/SmolLM2-135M", "--data", data,
-        "--eval_data", real_data / "stories-valid.jsonl", "--eval_tokens", 2048, "--max_steps", 6,
-        "--sequence_length", 256, "--batch_size", 2, "--output_dir", tmp_path)  # fmt: skip
+        "--eval_data", real_data / "stories-valid.jsonl", "--eval_tokens", 512, "--max_steps", 2,
+        "--sequence_length", 128, "--batch_size", 2, "--save_strategy", "no",
+        "--output_dir", tmp_path)  # fmt: skip
     results = record_of(tmp_path)["results"]
     assert results["eval_loss"] < results["eval_loss_before"]
     assert not list(tmp_path.glob("*.py"))

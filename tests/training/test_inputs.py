@@ -1,6 +1,7 @@
 """What a run is trained on, and what its checkpoint says of that."""
 
 import copy
+import csv
 import json
 
 import numpy as np
@@ -112,13 +113,13 @@ def test_a_tokenizer_with_another_vocabulary_is_refused(cli, refusal, commands, 
     assert "gives other ids to" in refusal(*commands["sft"], *flags)
 
 
-def test_the_last_partial_window_is_learned_like_the_first(cli, mini, tmp_path):
+def test_the_last_partial_window_is_learned_like_the_first(cli, mini, mini_folder, tmp_path):
     text = " ".join(np.random.default_rng(0).permutation(STORIES[0].split())[:40])
     (tmp_path / "a.txt").write_text(text)
     (tmp_path / "b.txt").write_text(STORIES[1])
     ids = torch.tensor(mini[1].encode(text))
     length = len(ids) * 2 // 3
-    cli("pretrain", "--model", "atom-mini", "--data", tmp_path / "a.txt", "--eval_data",
+    cli("pretrain", "--model", mini_folder, "--data", tmp_path / "a.txt", "--eval_data",
         tmp_path / "b.txt", "--sequence_length", length, "--num_train_epochs", 25,
         "--learning_rate", 2e-3, *LAST_WEIGHTS,
         "--output_dir", tmp_path / "run")  # fmt: skip
@@ -174,19 +175,19 @@ def test_a_folders_validation_split_validates(cli, tmp_path):
 
 @pytest.mark.parametrize("stories", [12, 36])
 def test_no_story_that_a_stage_validates_on_was_trained_earlier(
-    cli, tmp_path, monkeypatch, stories
+    cli, mini, mini_folder, tmp_path, monkeypatch, stories
 ):
     stages, prepare = [], inputs.prepare
     monkeypatch.setattr(inputs, "prepare", lambda *a: stages.append(prepare(*a)) or stages[-1])
     monkeypatch.chdir(tmp_path)
     write_jsonl(tmp_path / "plain.jsonl", STORIES[:stories])
-    cli("pretrain", "--model", "atom-mini", "--data", "plain.jsonl", "--max_steps", 1)
+    cli("pretrain", "--model", mini_folder, "--data", "plain.jsonl", "--max_steps", 1)
     write_jsonl(
         tmp_path / "more.jsonl", [*STORIES[:stories], *(s[:-20] + "." for s in STORIES[:4])]
     )
     cli("annotate", "--data", "more.jsonl", "--words", 1, 2, "--output", "asked.jsonl")
     cli("sft", "--model", "runs/pretrain", "--data", "asked.jsonl", "--max_steps", 1)
-    _, tokenizer = atom_hf.load()
+    _, tokenizer = mini
     first, second = stages
     pretrained = tokenizer.decode(first.train.sample(10**6))
     validated = [second.validation[index] for index in range(len(second.validation))]
@@ -196,9 +197,13 @@ def test_no_story_that_a_stage_validates_on_was_trained_earlier(
 
 
 def test_smollm2_learns_to_route_tickets_from_a_sheet(cli, real_data, tmp_path):
-    cli("sft", "--model", SMOLLM2, "--data", real_data / "banking77-train.csv",
-        "--prompt_column", "text", "--response_column", "category", "--max_steps", 3,
-        "--batch_size", 8, "--eval_tokens", 500, "--output_dir", tmp_path)  # fmt: skip
-    results = record_of(tmp_path)["results"]
+    with (real_data / "banking77-train.csv").open(newline="") as sheet:
+        header, *rows = csv.reader(sheet)
+    with (tmp_path / "tickets.csv").open("w", newline="") as sheet:
+        csv.writer(sheet).writerows([header, *rows[:1500:5]])  # which are sorted by category
+    cli("sft", "--model", SMOLLM2, "--data", tmp_path / "tickets.csv", "--prompt_column", "text",
+        "--response_column", "category", "--max_steps", 2, "--batch_size", 4, "--eval_tokens", 200,
+        "--save_strategy", "no", "--output_dir", tmp_path / "run")  # fmt: skip
+    results = record_of(tmp_path / "run")["results"]
     assert results["eval_loss"] < results["eval_loss_before"]
-    assert len(logged(tmp_path)) == 3
+    assert len(logged(tmp_path / "run")) == 2

@@ -38,6 +38,7 @@ def test_adapter_merged_and_reloaded_logits_agree(cli, commands, standard, tmp_p
         assert (logits(model) - expected).abs().max() < 1e-4
 
 
+@pytest.mark.usefixtures("mini_by_default")
 def test_a_tuned_adapter_stops_by_itself_wherever_its_folder_goes(cli, tmp_path):
     rows = [
         {"words": row["words"], "story": row["story"].split(".")[0] + "."} for row in RECORDS[:9]

@@ -5,18 +5,18 @@ import os
 import shutil
 import sys
 from contextlib import contextmanager
+from functools import cache
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+import yaml
+from transformers import AutoModelForCausalLM, AutoTokenizer, dynamic_module_utils
 
 import atom_hf
-from atom_hf.formats.configs import BUNDLED_FOLDER
 from atom_hf.hub import card
-from atom_hf.training import harness
-from tests.support import ROOT, logged, record_of
+from atom_hf.training import harness, record
+from tests.support import FORMAT_1, logged, record_of
 
-FORMAT_1 = ROOT / "tests" / "fixtures" / "format-1"
 USERS_FILES = (
     "model-notes-of-mine.safetensors",
     "checkpoint-999/notes.txt",
@@ -103,12 +103,9 @@ def model_files(run):
 
 
 @pytest.fixture
-def runs(commands, standard, monkeypatch):
+def runs(commands, standard, bundle):
     """They differ in kind, tokenizer and files. The adapter keeps a small base model in `base/`."""
-    for module in list(sys.modules.values()):
-        is_ours = getattr(module, "__name__", "").startswith("atom_hf")
-        if is_ours and vars(module).get("BUNDLED_FOLDER") == BUNDLED_FOLDER:
-            monkeypatch.setattr(module, "BUNDLED_FOLDER", standard)
+    bundle(standard)
     short = ["--max_steps", 2, "--save_steps", 2, "--bf16", "false"]
     adapter = [*commands["lora"], "--model", "atom-mini"]
     return {"full": [*commands["pretrain"], *short], "adapter": [*adapter, *short]}
@@ -116,13 +113,19 @@ def runs(commands, standard, monkeypatch):
 
 @pytest.mark.parametrize(("old", "new"), [("full", "adapter"), ("adapter", "full")])
 def test_an_overwriting_run_may_be_killed_at_any_point(
-    cli, runs, kill_points, tmp_path, monkeypatch, old, new
+    cli, runs, standard, kill_points, tmp_path, monkeypatch, old, new
 ):
     # These take longer than the runs do.
-    monkeypatch.setattr(harness, "draw_curve", lambda history, file: file.write_text("curve"))
+    monkeypatch.setattr(harness, "load", lambda folder: (torch.nn.Identity(), None))  # for the card
+    monkeypatch.setattr(record, "version", cache(record.version))
+    monkeypatch.setattr(yaml, "SafeLoader", getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     monkeypatch.setattr(harness, "sample", lambda *given: "sample")
     monkeypatch.setattr(card, "write_card", lambda *given: card.stamped("card"))
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    # Two files of code stand for them all, since each further one adds the same states again.
+    monkeypatch.setattr(dynamic_module_utils, "get_relative_import_files", lambda file: [])
+    for file in standard.glob("*.py"):
+        if not file.name.endswith("_atom.py"):
+            file.unlink()
     run = tmp_path / "run"
     cli(*runs[old], "--output_dir", run)
     add_users_files(run)

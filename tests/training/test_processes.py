@@ -3,9 +3,13 @@ import json
 import pytest
 import torch
 
-from tests.support import ROOT, free_port, logged, python, record_of, weights
+from tests.support import ROOT, forked_python, free_port, logged, record_of, weights
 
 EXACT = ("--bf16", "false", "--max_steps", 6)
+ACCELERATE = "-m accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port {}"
+TORCHRUN = (  # which can fork, so that its processes need not import torch
+    "-m torch.distributed.run --nproc-per-node 2 --master-port {} --run-path --start-method fork"
+)
 
 
 def assert_agree(folder, other):
@@ -25,9 +29,9 @@ def test_two_processes_match_one(cli, commands, tmp_path, kind):
     elif kind == "sft":  # over an earlier run
         cli(task, *flags, "--max_steps", 1, "--output_dir", tmp_path / "two")
         launch = ("--overwrite",)
-    done = python(
-        *("-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", 2),
-        *("--main_process_port", free_port(), ROOT / "training" / f"{task}.py", *flags, *EXACT),
+    done = forked_python(
+        *(ACCELERATE if kind == "sft" else TORCHRUN).format(free_port()).split(),
+        *(ROOT / "training" / f"{task}.py", *flags, *EXACT),
         *(*launch, "--save_steps", 3, "--output_dir", tmp_path / "two"),
         env={"ATOM_HF_CACHE": str(tmp_path / "cache")},
     )

@@ -12,7 +12,7 @@ from atom_hf.cli.train import parse_flags
 from atom_hf.training.checkpoints import Interrupted
 from atom_hf.training.harness import train
 from atom_hf.training.recipe import make_config
-from tests.support import logged, python, weights
+from tests.support import forked_python, logged, weights
 
 
 class StopAfter(TrainerCallback):
@@ -44,6 +44,7 @@ def command(commands, run):
     return [*commands["sft"], "--max_steps", 4, "--output_dir", run]
 
 
+@pytest.mark.usefixtures("whole_endings")
 def test_training_returns_its_results_and_prints_nothing(command, run, capsys):
     first, again = call(*command), call(*command)
     assert capsys.readouterr().out == ""
@@ -131,6 +132,8 @@ def test_the_curve_is_drawn_whatever_backend_a_notebook_names(tmp_path):
         "import os, sys; from atom_hf.training.progress import draw_curve;"
         "draw_curve([{'step': 1, 'loss': 2.0}], sys.argv[1]); print(os.environ['MPLBACKEND'])"
     )
-    done = python("-c", code, tmp_path / "loss.png", env={"MPLBACKEND": "not_installed_here"})
+    done = forked_python(
+        "-c", code, tmp_path / "loss.png", env={"MPLBACKEND": "not_installed_here"}
+    )
     assert done.stdout == "not_installed_here\n"
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")

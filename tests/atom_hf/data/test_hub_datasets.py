@@ -5,7 +5,7 @@ import pytest
 from atom_hf import AtomError
 from atom_hf.data import hub_datasets
 from tests.stand_in_hub import COMMIT
-from tests.support import STORIES, python, record_of, write_jsonl
+from tests.support import STORIES, forked_python, record_of, write_jsonl
 
 CARD = """---
 configs:
@@ -32,14 +32,14 @@ def test_a_budget_streams_and_validation_takes_its_own_split(tmp_path, hub, repo
         *("-m", "atom_hf", "pretrain", "--model", published, "--max_tokens", 1000),
         *("--data", repo, "--eval_data", repo, "--dataset_config", "small", "--output_dir"),
     )
-    python(*command, tmp_path / "run", env=hub.env)
+    forked_python(*command, tmp_path / "run", env=hub.env)
     train, validation = record_of(tmp_path / "run")["data"]
     assert (train["counts"]["tokens"], validation["counts"]["used"]) == (1000, 4)
     assert (train["source"]["revision"], train["source"]["streaming"]) == (COMMIT, True)
     assert "c.jsonl" not in hub.fetched
     offline = hub.env | {"HF_HUB_OFFLINE": "1"}
-    assert "already holds this run" in python(*command, tmp_path / "run", env=offline).stderr
-    python(*command, tmp_path / "new", env=offline)
+    assert "already holds this run" in forked_python(*command, tmp_path / "run", env=offline).stderr
+    forked_python(*command, tmp_path / "new", env=offline)
     assert record_of(tmp_path / "new")["identity"] == record_of(tmp_path / "run")["identity"]
 
 

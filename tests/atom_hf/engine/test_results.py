@@ -58,11 +58,30 @@ def test_every_format_with_long_prompts_over_several_pages():
     ]
 
 
-@pytest.mark.parametrize("name", ["mini", "smollm2"])
-def test_logits_and_greedy_text_match_torch_on_the_story_openings(request, real_data, name):
-    openings = json.loads((real_data / "story-openings.json").read_text())
-    gap, same = agreement(request.getfixturevalue(name), openings, 8)
+@pytest.fixture
+def openings(real_data):
+    return json.loads((real_data / "story-openings.json").read_text())
+
+
+def test_logits_and_greedy_text_match_torch_on_the_story_openings(mini, openings):
+    gap, same = agreement(mini, openings, 8)
     assert (gap < 1e-3, same) == (True, 44)
+
+
+@torch.no_grad()
+def test_smollm2s_logits_and_greedy_tokens_match_torch_on_the_story_openings(smollm2, openings):
+    """One pass of torch over what the engine wrote gives its choice at every step."""
+    model, tokenizer = smollm2
+    prompts, steps = tokenizer(openings)["input_ids"], []
+    with Lockstep(engine_of(model), prompts) as batch:
+        for _ in range(8):
+            steps.append(torch.tensor(batch.forward()))
+            batch.append(steps[-1].argmax(1).tolist())
+    for prompt, logits in zip(prompts, torch.stack(steps, 1), strict=True):
+        written = logits.argmax(1).tolist()
+        expected = model(torch.tensor([prompt + written[:-1]]), logits_to_keep=8).logits[0]
+        assert (logits - expected).abs().max() < 1e-3
+        assert written == expected.argmax(1).tolist()
 
 
 @pytest.mark.parametrize(("name", "rows", "limit"), [("mini", 64, 0.005), ("smollm2", 8, 0.01)])

@@ -4,7 +4,6 @@ import copy
 import gc
 import itertools
 import os
-import signal
 import sys
 import tracemalloc
 import weakref
@@ -18,7 +17,7 @@ import atom_hf
 from atom_hf import AtomError
 from atom_hf.engine import compiler, thread_pool
 from atom_hf.engine.torch_model import engine_for, read_llama
-from tests.support import python, through_torch
+from tests.support import forked_python, interrupt_after, through_torch
 
 SETTINGS = {"seed": 0, "max_new_tokens": 40, "min_new_tokens": 40}
 
@@ -121,13 +120,10 @@ def test_callers_at_once_and_abandoned_streams_do_not_disturb_each_other(tiny, m
 
 
 def test_an_interrupt_at_any_moment_leaves_it_working(tiny):
-    expected, before = write(*tiny), signal.signal(signal.SIGALRM, signal.default_int_handler)
+    expected, endless = write(*tiny), {"min_new_tokens": 10**5, "max_new_tokens": 10**5}
     for moment in range(1, 30):
-        with pytest.raises(KeyboardInterrupt):
-            signal.setitimer(signal.ITIMER_REAL, moment * 3e-4)
-            write(*tiny, min_new_tokens=10**5, max_new_tokens=10**5)
+        interrupt_after(moment * 3e-4, lambda: write(*tiny, **endless))
         assert write(*tiny) == expected
-    signal.signal(signal.SIGALRM, before)
 
 
 def test_a_forked_data_loader_can_generate(tiny):
@@ -140,16 +136,18 @@ def test_a_forked_data_loader_can_generate(tiny):
 
 
 def test_nothing_is_kept_from_call_to_call_or_after_the_model(tiny):
+    """The seeds repeat, since the prefix cache is meant to keep a page for each new text."""
     model, held = copy.deepcopy(tiny[0]), []
     tracemalloc.start()
-    for calls in (50, 250):
-        for _ in itertools.repeat(None, calls):
-            model.generate_text(tiny[1], "A", max_new_tokens=2)
+    for calls in (50, 150, 150, 150):
+        for call in range(calls):
+            model.generate_text(tiny[1], "A", max_new_tokens=2, seed=call % 10)
         sys._clear_internal_caches()  # which holds on to a few thousand attribute names
         gc.collect()
         held.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
-    assert held[1] - held[0] < 5_000
+    # A leak shows in every round, and what another thread or a library's cache adds does not.
+    assert min(after - before for before, after in itertools.pairwise(held)) < 5 * 150, held
     reference = weakref.ref(model)
     del model
     gc.collect()
@@ -170,7 +168,7 @@ assert model in sys.modules["atom_hf.engine.torch_model"]._ENGINES
 
 
 def test_remote_code_finds_the_engine(tiny, standard):
-    assert python("-c", REMOTE, standard).stdout == write(*tiny)
+    assert forked_python("-c", REMOTE, standard).stdout == write(*tiny)
 
 
 def test_a_quota_of_one_cpu_starts_no_worker(tiny, tmp_path, monkeypatch):

@@ -18,7 +18,7 @@ from atom_hf.exporting import convert, export
 from atom_hf.formats import gguf_file
 from atom_hf.hub.upload import upload
 from atom_hf.training.shapes import PRESETS
-from tests.support import PUBLISHED, ROOT, SMOLLM2, python, serving
+from tests.support import PUBLISHED, ROOT, SMOLLM2, forked_python, serving
 
 LLAMA_SERVER = shutil.which("llama-server")
 needs_llama_cpp = pytest.mark.skipif(not LLAMA_SERVER, reason="needs llama-server on the PATH")
@@ -46,17 +46,17 @@ def chat(address, model="any"):
 
 @needs_llama_cpp
 @pytest.mark.parametrize("name", ["mini", "smollm2"])
-def test_llama_cpp_gives_our_ids_and_greedy_tokens(request, cli, as_stock, tmp_path, name):
+def test_llama_cpp_gives_our_ids_and_greedy_tokens(request, cli, mini_folder, tmp_path, name):
     model, tokenizer = request.getfixturevalue(name)
-    cli("export", "atom-mini" if name == "mini" else SMOLLM2, tmp_path / "out", "--format", "gguf")
+    cli("export", mini_folder if name == "mini" else SMOLLM2, tmp_path / "out", "--format", "gguf")
     prompt = tokenizer.encode("Once upon a time")
-    written = as_stock(model).generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=64)
-    expected = written[0, len(prompt) :]
     with llama_cpp(tmp_path / "out" / "model.gguf") as address:
         found = post(f"{address}/tokenize", content=AWKWARD, add_special=True)["tokens"]
         assert found == tokenizer.encode(AWKWARD)
         settings = {"temperature": 0, "n_predict": 64, "return_tokens": True}
         found = post(f"{address}/completion", prompt=prompt, **settings)["tokens"]
+        with torch.no_grad():  # one pass gives torch's choice at every step
+            expected = model(torch.tensor([prompt + found[:-1]])).logits[0, -64:].argmax(1)
         assert (len(found), found) == (64, expected.tolist())
         if name == "mini":
             answer = chat(address)
@@ -81,10 +81,10 @@ def test_q8_0_of_the_published_shapes_runs_in_llama_cpp(cli, mini, tmp_path, sha
     assert answer["tokens_predicted"] == 8
 
 
-def test_each_precision_is_smaller_and_has_a_modelfile(cli, refusal, tmp_path):
+def test_each_precision_is_smaller_and_has_a_modelfile(cli, refusal, mini_folder, tmp_path):
     sizes = []
     for precision in ("f32", "f16", "bf16", "q8_0", "q4_0"):
-        command = ("export", "atom-mini", tmp_path / f"{precision}.gguf", "--format", "gguf")
+        command = ("export", mini_folder, tmp_path / f"{precision}.gguf", "--format", "gguf")
         cli(*command, "--quantize", precision)
         sizes.append(command[2].stat().st_size / 4_458_752)
     assert sizes == pytest.approx([4, 2, 2, 1.06, 0.68], abs=0.05)
@@ -132,7 +132,7 @@ def test_both_major_versions_read_the_llama_export_alike(any_transformers, cli, 
     for part in (model, tokenizer):
         part.save_pretrained(standard)
     cli("export", standard, tmp_path / "out", "--format", "llama")
-    done = python("-c", READ, tmp_path / "out", AWKWARD, tmp_path / "seen", env=env)
+    done = forked_python("-c", READ, tmp_path / "out", AWKWARD, tmp_path / "seen", env=env)
     assert done.stdout.startswith(version)
     seen = load_file(tmp_path / "seen")
     assert seen["ids"].tolist() == [tokenizer.encode(AWKWARD, add_special_tokens=False)]
@@ -140,8 +140,8 @@ def test_both_major_versions_read_the_llama_export_alike(any_transformers, cli, 
     assert not list((tmp_path / "out").glob("*.py"))
 
 
-def test_an_openai_client_gets_a_story_through_transformers_serve(cli, tmp_path):
-    cli("export", "atom-mini", tmp_path / "out", "--format", "llama")
+def test_an_openai_client_gets_a_story_through_transformers_serve(cli, mini_folder, tmp_path):
+    cli("export", mini_folder, tmp_path / "out", "--format", "llama")
     program = Path(sys.executable).with_name("transformers")
     with serving(program, "serve", tmp_path / "out", "--host", "127.0.0.1") as address:
         answer = chat(address, str(tmp_path / "out"))

@@ -9,7 +9,7 @@ import atom_hf
 from atom_hf import AtomError
 from atom_hf.training.shapes import PRESETS
 from tests.atom_hf.formats.layouts import LAYOUTS, save_as
-from tests.support import python
+from tests.support import forked_python
 
 HORIZON_LIKE = LAYOUTS["horizon-like"]
 
@@ -46,7 +46,7 @@ def test_trained_weights_in_a_foreign_layout_give_the_same_logits(request, tmp_p
 
 
 def test_trained_weights_in_the_horizon_shape_are_read_in_every_layout(mini, tmp_path):
-    # atom-mini, filled out with zeros. The norms make up for the greater width.
+    # The small model, filled out with zeros. The norms make up for the greater width.
     model, tokenizer = (
         atom_hf.AtomForCausalLM(atom_hf.AtomConfig(**PRESETS["horizon"].model_dump())),
         mini[1],
@@ -174,8 +174,10 @@ class Model(PreTrainedModel):
 """
 
 
-def test_the_sources_own_code_runs_only_when_trusted_and_must_agree(cli, foreign, tmp_path):
-    marker, truth = tmp_path / "ran", str(atom_hf.formats.configs.BUNDLED_FOLDER)
+def test_the_sources_own_code_runs_only_when_trusted_and_must_agree(
+    cli, foreign, mini_folder, tmp_path
+):
+    marker, truth = tmp_path / "ran", str(mini_folder)
     (foreign / "theirs.py").write_text(THEIR_CODE.format(marker=str(marker), truth=truth))
     configure(
         foreign, auto_map={"AutoConfig": "theirs.Config", "AutoModelForCausalLM": "theirs.Model"}
@@ -190,7 +192,9 @@ def test_the_sources_own_code_runs_only_when_trusted_and_must_agree(cli, foreign
         .replace("'right'", repr(str(tmp_path / "right")))
         .replace("'wrong'", repr(str(tmp_path / "wrong")))
     )
-    said = python("-c", script, "convert", "--trust_remote_code", foreign, check=False).stderr
+    said = forked_python(
+        "-c", script, "convert", "--trust_remote_code", foreign, check=False
+    ).stderr
     assert "gives the same logits" in said
     assert "gives other logits" in said
     assert [(tmp_path / name).exists() for name in ("right", "wrong")] == [True, False]

@@ -37,8 +37,8 @@ def rows():
         yield {"start": start, "word": word, "endings": [word, "the", "was"], "answer": 0}
 
 
-def test_scores_through_the_server_equal_those_from_the_folder(tmp_path, monkeypatch):
-    export_llama("atom-mini", folder := tmp_path / "llama", "f32")  # so transformers alone runs it
+def test_scores_through_the_server_equal_those_from_the_folder(mini_folder, tmp_path, monkeypatch):
+    export_llama(mini_folder, folder := tmp_path / "llama", "f32")  # so transformers alone runs it
     (folder / "generation_config.json").write_text("{}")  # whose length would outrank the task's
     files = {"data_files": {"test": str(write_jsonl(tmp_path / "rows.jsonl", rows()))}}
     monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)

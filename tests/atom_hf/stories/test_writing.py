@@ -18,6 +18,8 @@ from atom_hf.stories.writing import Writer
 from atom_hf.words import word_pattern
 from tests.support import SMOLLM2, STORIES, through_torch, write_jsonl
 
+pytestmark = pytest.mark.usefixtures("mini_by_default")
+
 
 @pytest.fixture(autouse=True)
 def few_candidates(monkeypatch):

@@ -91,6 +91,7 @@ def test_generate_prints_the_reply_or_with_raw_the_continued_text(talker, stock,
     assert cli("generate", "--model", folder, *GREEDY).out == f"{reply}\n"
 
 
+@pytest.mark.usefixtures("mini_by_default")
 def test_a_story_model_begins_its_story_with_the_prompt(mini, cli):
     lead = atom_hf.story_prompt()
     story = atom_hf.generate_text(*mini, f"{lead}Once upon a time", temperature=0, max_new_tokens=6)
