@@ -9,11 +9,15 @@ from transformers import PreTrainedModel
 from atom_hf.modeling.decoding import Row, TorchDecoder
 from atom_hf.modeling.interfaces import Request
 
+_MPS_LOCK = threading.RLock()  # two threads on a Mac's GPU at once end the process
+
 
 class BackgroundTorchDecoder(TorchDecoder):
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__(model)
         self._has_work = threading.Event()
+        if model.device.type == "mps":
+            self._lock = _MPS_LOCK
 
     def submit(self, request: Request) -> Row:
         row = super().submit(request)
