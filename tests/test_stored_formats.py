@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 import atom_hf
+from atom_hf.training.recipe import make_config
 from tests.support import ROOT, logged, record_of
 
 STORED = ROOT / "tests" / "fixtures" / "format-1"
@@ -69,6 +70,14 @@ def test_a_stored_recipe_that_names_bf16_moments_resumes_its_run(cli, stored):
     assert "moments: bf16" in (stored / name / "recipe.yaml").read_text()
     inputs = ["--model", "finished", "--data", "chats.jsonl", "--output_dir", name]
     assert "Resuming from step 2." in cli("sft", "--recipe", f"{name}/recipe.yaml", *inputs).err
+
+
+def test_a_stored_recipe_that_names_fsdp_or_liger_opens(stored):
+    recipe = stored / "interrupted-chat" / "recipe.yaml"
+    expected = make_config("sft", recipe, {})
+    with recipe.open("a") as file:
+        file.write("fsdp: full_shard\nuse_liger_kernel: true\nsave_on_each_node: true\n")
+    assert make_config("sft", recipe, {}) == expected
 
 
 def test_an_interrupted_run_keeps_its_batch_whatever_the_default_is(cli, stored):

@@ -23,6 +23,8 @@ DEPENDANTS = {
     "lr_scheduler_type": {"lr_scheduler_kwargs", "timed_lengths"},
     "lr_scheduler_kwargs": {"timed_lengths"},
 }
+# A recipe of format 1 may name these. They said how a run was computed, not what it learnt.
+RETIRED = {"moments", "fsdp", "fsdp_config", "use_liger_kernel", "save_on_each_node"}
 
 
 def recipe_names() -> list[str]:
@@ -87,7 +89,7 @@ def _read_recipe(name: str, task: Task, within: tuple[Path, ...] = ()) -> Settin
         raise AtomError(f"{path} must hold `setting: value` lines.")
     if (wanted := values.pop("task", task)) != task:
         raise AtomError(f"{name} is a recipe for {wanted}. Run it with `atom-hf {wanted}`.")
-    values.pop("moments", None)  # format 1 recorded how it stored AdamW's state
+    values = {key: value for key, value in values.items() if key not in RETIRED}
     parent = values.pop("extends", None)
     base = _read_recipe(str(parent), task, (*within, path.resolve())) if parent else {}
     own = _given(values)
