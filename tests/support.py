@@ -26,6 +26,7 @@ STORIES = [record["story"] for record in RECORDS]
 LAST_WEIGHTS = ("--load_best_model_at_end", "false")  # for a run that is meant to overfit
 TIMEOUT = 600  # seconds, for a subprocess
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork or POSIX signals")
 
 
 def write_jsonl(path, rows):

@@ -4,7 +4,7 @@ from threading import RLock
 import pytest
 
 from atom_hf.modeling.locks import holding
-from tests.support import interrupt_after
+from tests.support import interrupt_after, posix_only
 
 
 def hold_again_and_again(lock):
@@ -12,6 +12,7 @@ def hold_again_and_again(lock):
         holding(lock, int)
 
 
+@posix_only
 def test_an_interrupt_at_any_moment_leaves_no_lock_held():
     for moment in range(300):  # a plain `with` leaves about four in ten held, on Python 3.14
         lock = RLock()

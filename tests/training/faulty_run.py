@@ -3,7 +3,6 @@
 import gc
 import multiprocessing
 import os
-import resource
 import signal
 from pathlib import Path
 from subprocess import CompletedProcess
@@ -14,7 +13,7 @@ from transformers import Trainer
 from atom_hf.cli import main
 
 # Each process is forked with these imported, which takes longer than any of the runs.
-FORK_SERVER = multiprocessing.get_context("forkserver")
+FORK_SERVER = multiprocessing.get_context("forkserver" if os.name == "posix" else "spawn")
 FORK_SERVER.set_forkserver_preload(["atom_hf.training.harness", "atom_hf.cli.train"])
 
 
@@ -48,6 +47,8 @@ def _run(fault, step, command, environment, errors):
 
 def _strike(fault, folder):
     if fault == "full-disk":
+        import resource  # which Windows lacks
+
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
     else:
         if folder:

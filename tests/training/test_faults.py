@@ -7,7 +7,7 @@ from filelock import FileLock
 
 import atom_hf
 from atom_hf.training import checkpoints
-from tests.support import logged, record_of, weights
+from tests.support import logged, posix_only, record_of, weights
 from tests.training.faulty_run import faulty_run
 
 
@@ -21,6 +21,7 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
 
 
+@posix_only
 @pytest.mark.parametrize("kind", ["pretrain", "sft", "lora"])
 def test_a_killed_run_ends_bit_identical(cli, commands, tmp_path, kind):
     command = [*commands[kind], "--max_steps", 11, "--save_steps", 2, "--output_dir"]
@@ -35,6 +36,7 @@ def test_a_killed_run_ends_bit_identical(cli, commands, tmp_path, kind):
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
 
+@posix_only
 def test_signals_save_first_and_no_step_is_taken_twice(cli, commands, tmp_path):
     shape = tmp_path / "shape.json"  # with dropout, so that the random state matters too
     shape.write_text(json.dumps(json.loads(shape.read_text()) | {"attention_dropout": 0.1}))
@@ -48,6 +50,7 @@ def test_signals_save_first_and_no_step_is_taken_twice(cli, commands, tmp_path):
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
 
+@posix_only
 def test_a_full_disk_leaves_the_last_checkpoint_good(cli, commands, tmp_path):
     command = [*commands["sft"], "--max_steps", 6, "--save_steps", 2, "--save_total_limit", 1]
     done = faulty_run("full-disk", 4, *command, "--output_dir", tmp_path / "run")

@@ -21,6 +21,7 @@ from tests.support import (
     free_port,
     logged,
     pairs,
+    posix_only,
     record_of,
     weights,
     write_jsonl,
@@ -29,6 +30,7 @@ from tests.training.faulty_run import FORK_SERVER
 from tests.training.test_processes import assert_agree
 
 FORK_SERVER.set_forkserver_preload(["atom_hf.training.harness", "atom_hf.cli.train", __name__])
+pytestmark = posix_only
 SFT = ("sft", "--model", "model", "--data", "pairs.jsonl", "--batch_size", 4, "--bf16", "false")
 
 

@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from tests.support import ROOT, forked_python, free_port, logged, record_of, weights
+from tests.support import ROOT, forked_python, free_port, logged, posix_only, record_of, weights
 
 EXACT = ("--bf16", "false", "--max_steps", 6)
 ACCELERATE = "-m accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port {}"
@@ -18,6 +18,7 @@ def assert_agree(folder, other):
         assert logged(folder, name) == pytest.approx(logged(other, name), rel=1e-5)
 
 
+@posix_only
 @pytest.mark.parametrize("kind", ["pretrain", "sft", "untied, recomputed"])
 def test_two_processes_match_one(cli, commands, tmp_path, kind):
     task, *flags = commands.get(kind, commands["pretrain"])

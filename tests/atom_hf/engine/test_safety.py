@@ -17,7 +17,7 @@ import atom_hf
 from atom_hf import AtomError
 from atom_hf.engine import compiler, thread_pool
 from atom_hf.engine.torch_model import engine_for, read_llama
-from tests.support import forked_python, interrupt_after, through_torch
+from tests.support import forked_python, interrupt_after, posix_only, through_torch
 
 SETTINGS = {"seed": 0, "max_new_tokens": 40, "min_new_tokens": 40}
 
@@ -119,6 +119,7 @@ def test_callers_at_once_and_abandoned_streams_do_not_disturb_each_other(tiny, m
     assert "Tom" + start + "".join(paused) == expected[-1]
 
 
+@posix_only
 def test_an_interrupt_at_any_moment_leaves_it_working(tiny):
     expected, endless = write(*tiny), {"min_new_tokens": 10**5, "max_new_tokens": 10**5}
     for moment in range(1, 30):
@@ -126,6 +127,7 @@ def test_an_interrupt_at_any_moment_leaves_it_working(tiny):
         assert write(*tiny) == expected
 
 
+@posix_only
 def test_a_forked_data_loader_can_generate(tiny):
     expected = write(*tiny)
     loader = torch.utils.data.DataLoader(

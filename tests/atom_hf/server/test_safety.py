@@ -28,6 +28,7 @@ from tests.atom_hf.server.support import (
     json_format,
     running,
 )
+from tests.support import posix_only
 
 SECRET = "a secret prompt"
 WITHOUT_TORCH = """
@@ -186,6 +187,7 @@ def test_a_failure_is_logged_without_the_prompt(server, monkeypatch, capsys):
     server.wait_for_queue(0)
 
 
+@posix_only
 def test_the_command_needs_no_torch_logs_no_prompt_and_drains_on_sigterm():
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     environment = os.environ | {KEY_VARIABLE: ""}

@@ -13,7 +13,7 @@ from openpyxl import load_workbook
 import atom_hf
 from atom_hf.tasks import file_to_file
 from tests.atom_hf.tasks.support import LABELS, read_jsonl, tickets
-from tests.support import write_jsonl
+from tests.support import posix_only, write_jsonl
 
 
 @pytest.fixture
@@ -74,6 +74,7 @@ def test_no_cell_of_a_sheet_is_a_formula(words, cli, tmp_path):
     assert {cell.data_type for row in sheet for cell in row} == {"s"}
 
 
+@posix_only
 def test_a_killed_job_goes_on_to_the_same_file(words, cli, refusal, tmp_path):
     rows, output = [{"text": text} for text, _ in tickets(400)], tmp_path / "out.jsonl"
     sampled = ["--raw", "--temperature", 2, "--seed", 1, "--max_new_tokens", 20]
