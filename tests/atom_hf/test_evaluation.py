@@ -82,6 +82,17 @@ def test_guided_stories_keep_to_every_request(cli, monkeypatch):
     assert "| all words" in cli("eval", "stories", "--stories", 1).out
 
 
+# Its command, less the reading of its many built-in tasks and the list of installed packages.
+LM_EVAL = """
+import functools, runpy, torch.utils.collect_env as environment
+from lm_eval.tasks import TaskManager
+
+TaskManager.__init__ = functools.partialmethod(TaskManager.__init__, include_defaults=False)
+environment.get_pretty_env_info = str
+runpy.run_module("lm_eval", run_name="__main__")
+"""
+
+
 def test_lm_evaluation_harness_runs_on_a_saved_folder(mini_folder, tmp_path):
     rows = [
         {"start": "Once upon a", "endings": ["time", "spoon"], "answer": 0},
@@ -100,7 +111,7 @@ def test_lm_evaluation_harness_runs_on_a_saved_folder(mini_folder, tmp_path):
     }
     (tmp_path / "endings.yaml").write_text(yaml.safe_dump(task))
     forked_python(
-        *("-m", "lm_eval", "--tasks", tmp_path / "endings.yaml", "--device", "cpu"),
+        *("-c", LM_EVAL, "--tasks", tmp_path / "endings.yaml", "--device", "cpu"),
         *("--model_args", f"pretrained={mini_folder},trust_remote_code=True"),
         *("--output_path", tmp_path / "out"),
         env={"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"},

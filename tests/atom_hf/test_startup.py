@@ -8,7 +8,7 @@ from transformers import HfArgumentParser, TrainingArguments
 
 import atom_hf
 from atom_hf.cli import COMMANDS, train
-from tests.support import python
+from tests.support import forked_python, python
 
 COMMANDS_IN_ONE_PROCESS = """
 import json, sys
@@ -84,5 +84,6 @@ def test_the_auto_classes_give_the_installed_atom_in_any_order_of_imports(import
         "from transformers import AutoModelForCausalLM as Auto; "
         "print(type(Auto.from_pretrained(sys.argv[1])).__module__)"
     )
-    printed = python("-c", f"import sys; {imports}; {check}", standard).stdout
+    start = python if "torch" in imports else forked_python
+    printed = start("-c", f"import sys; {imports}; {check}", standard).stdout
     assert printed.startswith("atom_hf.")

@@ -16,7 +16,7 @@ from transformers import Qwen3Config, Qwen3ForCausalLM, TrainerCallback
 
 import atom_hf
 from atom_hf import AtomError
-from tests.support import PUBLISHED, STORIES, pairs, python, record_of, weights, write_jsonl
+from tests.support import PUBLISHED, STORIES, forked_python, pairs, record_of, weights, write_jsonl
 
 SHORT = {"model": PUBLISHED, "max_steps": 2, "batch_size": 4}
 
@@ -147,4 +147,4 @@ def train_twice(folder):
 def test_training_twice_with_a_failure_between_leaves_the_process_unchanged(tmp_path):
     """In a new process, which no command has tuned."""
     call = f"from tests.training.test_api import train_twice; train_twice({str(tmp_path)!r})"
-    assert python("-c", call).stdout == ""
+    assert forked_python("-c", call).stdout == ""

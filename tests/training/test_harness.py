@@ -29,8 +29,8 @@ AFTER_THREE_SENTENCES = re.compile(
 )
 
 
-@pytest.mark.usefixtures("whole_endings")
-def test_the_demo_fine_tunes_the_bundled_model_and_writes_a_story(cli, tmp_path, monkeypatch):
+@pytest.mark.usefixtures("whole_endings", "mini_by_default")
+def test_the_demo_fine_tunes_the_default_model_and_writes_a_story(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     said = cli("sft").err
     for fact in ("parameters", "tokens in", "steps", "process(es)", "tokens/s", "left"):
@@ -39,6 +39,11 @@ def test_the_demo_fine_tunes_the_bundled_model_and_writes_a_story(cli, tmp_path,
     assert results["eval_loss"] < results["eval_loss_before"]
     shown = forked_python(ROOT / "docs" / "demo.py", "runs/sft", env={"HF_HUB_OFFLINE": "1"}).stdout
     assert len(shown.partition("### Story:\n")[2].split()) > 20
+
+
+def test_the_bundled_model_takes_the_default_data(cli, tmp_path):
+    cli("sft", "--max_steps", 1, "--output_dir", tmp_path)
+    assert record_of(tmp_path)["parameters"] == atom_hf.load()[0].num_parameters()
 
 
 @pytest.mark.parametrize("batch", [1, 3])

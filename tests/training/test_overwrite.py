@@ -113,7 +113,7 @@ def runs(commands, standard, bundle):
 
 @pytest.mark.parametrize(("old", "new"), [("full", "adapter"), ("adapter", "full")])
 def test_an_overwriting_run_may_be_killed_at_any_point(
-    cli, runs, standard, kill_points, tmp_path, monkeypatch, old, new
+    cli, runs, standard, bundle, kill_points, tmp_path, monkeypatch, old, new
 ):
     # These take longer than the runs do.
     monkeypatch.setattr(harness, "load", lambda folder: (torch.nn.Identity(), None))  # for the card
@@ -123,9 +123,12 @@ def test_an_overwriting_run_may_be_killed_at_any_point(
     monkeypatch.setattr(card, "write_card", lambda *given: card.stamped("card"))
     # Two files of code stand for them all, since each further one adds the same states again.
     monkeypatch.setattr(dynamic_module_utils, "get_relative_import_files", lambda file: [])
-    for file in standard.glob("*.py"):
-        if not file.name.endswith("_atom.py"):
-            file.unlink()
+    base, tokenizer = atom_hf.load(standard)
+    del base.model.layers[1:]
+    base.config.num_hidden_layers = 1
+    for part in (base, tokenizer):
+        part.save_pretrained(tmp_path / "base")
+    bundle(tmp_path / "base")
     run = tmp_path / "run"
     cli(*runs[old], "--output_dir", run)
     add_users_files(run)
