@@ -7,18 +7,18 @@ import pytest
 
 import atom_hf
 from atom_hf.training.recipe import make_config
-from tests.support import ROOT, logged, record_of
+from tests.support import FORMAT_1, logged, record_of
 
-STORED = ROOT / "tests" / "fixtures" / "format-1"
 RUNS, EXPECTED = (
-    json.loads((STORED / name).read_text()) for name in ("runs.json", "expected.json")
+    json.loads((FORMAT_1 / name).read_text()) for name in ("runs.json", "expected.json")
 )
 INTERRUPTED = [name for name in RUNS if name.startswith("interrupted")]
 
 
 @pytest.fixture
-def stored(tmp_path, monkeypatch):
-    folder = shutil.copytree(STORED, tmp_path / "stored")
+def stored(tmp_path, monkeypatch, bundle):
+    bundle(FORMAT_1 / "adapter" / "base")  # the `atom-mini` that the adapters' commands name
+    folder = shutil.copytree(FORMAT_1, tmp_path / "stored")
     shutil.copytree(folder / "adapter" / "base", folder / "interrupted-adapter" / "base")
     monkeypatch.chdir(folder)
     return folder
