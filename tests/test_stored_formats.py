@@ -16,8 +16,7 @@ INTERRUPTED = [name for name in RUNS if name.startswith("interrupted")]
 
 
 @pytest.fixture
-def stored(tmp_path, monkeypatch, bundle):
-    bundle(FORMAT_1 / "adapter" / "base")  # the `atom-mini` that the adapters' commands name
+def stored(tmp_path, monkeypatch):
     folder = shutil.copytree(FORMAT_1, tmp_path / "stored")
     shutil.copytree(folder / "adapter" / "base", folder / "interrupted-adapter" / "base")
     monkeypatch.chdir(folder)

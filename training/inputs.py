@@ -55,9 +55,9 @@ def with_default_inputs(config: TrainingConfig) -> TrainingConfig:
 
 def load_inputs(config: TrainingConfig, earlier: RunFolder | None) -> Inputs:
     """`earlier` is a run to resume, whose data is read as its format has it."""
-    old = earlier if earlier and earlier.record()["format"] == 1 else None
+    old = _if_format_1(earlier)
     sources = _locate(config, earlier.revisions() if earlier else {}, as_format_1=bool(old))
-    start, encoder, length = _open_model(config, sources, old)
+    start, encoder, length = _open_model(config, sources, earlier)
     encoder.tidies = not earlier or earlier.record().get(TIDIED, False)
     arguments = sources.train, sources.validation, encoder, length, config.task == "sft"
     if old:
@@ -130,11 +130,12 @@ def _with_stream_budget(source: Source, config: TrainingConfig, sources: int) ->
 
 
 def _open_model(
-    config: TrainingConfig, sources: Sources, format_1_run: RunFolder | None = None
+    config: TrainingConfig, sources: Sources, earlier: RunFolder | None = None
 ) -> tuple[models.Start, Encoder, int]:
     """Also returns the sequence length."""
+    format_1_run = _if_format_1(earlier)
     if config.model:
-        start = models.from_weights(config, any_tokenizer=bool(format_1_run))
+        start = models.from_weights(config, earlier, any_tokenizer=bool(format_1_run))
     else:
         shape = hosts.from_first(lambda: choose_shape(config, sources.train))  # by its speed
         if format_1_run and not config.tokenizer:
@@ -146,6 +147,10 @@ def _open_model(
     model = start.model
     encoder = Encoder(start.tokenizer, end_tokens(model, start.tokenizer))
     return start, encoder, sequence_length(config, model.config.max_position_embeddings)
+
+
+def _if_format_1(run: RunFolder | None) -> RunFolder | None:
+    return run if run and run.record()["format"] == 1 else None
 
 
 def _tokenizer_of(run: Path) -> PreTrainedTokenizerFast:

@@ -1,6 +1,6 @@
 """The model and tokenizer that a run starts from."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -12,8 +12,8 @@ from atom_hf.data.bpe import train_tokenizer
 from atom_hf.data.holdout import Seen
 from atom_hf.data.sources import Source
 from atom_hf.files import digest, digest_files
-from atom_hf.formats.adapters import merge_adapter
-from atom_hf.formats.configs import BUNDLED_FOLDER, locate, story_generation_config
+from atom_hf.formats.adapters import BASE_COPY, merge_adapter
+from atom_hf.formats.configs import BUNDLED, BUNDLED_FOLDER, locate, story_generation_config
 from atom_hf.formats.tokenizer_files import load_tokenizer
 from atom_hf.loading import load
 from atom_hf.memory import require_memory
@@ -23,7 +23,9 @@ from atom_hf.modeling.modeling_atom import AtomForCausalLM
 from atom_hf.modeling.prompts import check_vocabulary
 from atom_hf.modeling.strict_loading import weight_files
 from atom_hf.prompt_formats import record_prompt_format
+from atom_hf.training.checkpoints import checkpoint_to_resume
 from atom_hf.training.config import TrainingConfig
+from atom_hf.training.run_folder import RunFolder
 from atom_hf.training.shapes import Shape
 
 
@@ -37,9 +39,24 @@ class Start:
     shape: Shape | None = None  # from scratch
 
 
-def from_weights(config: TrainingConfig, any_tokenizer: bool = False) -> Start:
+def from_weights(config: TrainingConfig, earlier: RunFolder | None, any_tokenizer: bool) -> Start:
+    """`earlier` is a run to resume. If a release has retrained the bundled model since it began,
+    it goes on with its own copy of the old one, or else with its checkpoint's weights."""
     assert config.model
-    source = locate(config.model)
+    start = _read_start(locate(config.model), config, any_tokenizer)
+    if not (earlier and config.model == earlier.recipe().get("model") == BUNDLED):
+        return start
+    if start.fingerprint.startswith(began_with := earlier.record()["identity"]["starting model"]):
+        return start
+    if (copy := earlier.path / BASE_COPY).is_dir() and "lora_rank" in earlier.recipe():
+        return replace(_read_start(str(copy), config, any_tokenizer), transient=copy)
+    if earlier.is_interrupted() and (checkpoint := checkpoint_to_resume(earlier.path)):
+        own = _read_start(str(checkpoint), config, any_tokenizer)
+        return replace(own, fingerprint=began_with, seen=start.seen)
+    return start
+
+
+def _read_start(source: str, config: TrainingConfig, any_tokenizer: bool) -> Start:
     # In fp32 whatever the checkpoint holds: 16-bit weights would round small updates away.
     model, tokenizer = load(source, dtype=torch.float32)
     _require_room(model, config)

@@ -12,7 +12,7 @@ from atom_hf.cli.train import parse_flags
 from atom_hf.training.checkpoints import Interrupted
 from atom_hf.training.harness import train
 from atom_hf.training.recipe import make_config
-from tests.support import forked_python, logged, weights
+from tests.support import PUBLISHED, forked_python, logged, weights
 
 
 class StopAfter(TrainerCallback):
@@ -137,3 +137,18 @@ def test_the_curve_is_drawn_whatever_backend_a_notebook_names(tmp_path):
     )
     assert done.stdout == "not_installed_here\n"
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("kind", ["sft", "lora"])
+def test_a_run_resumes_after_a_release_has_retrained_the_bundled_model(
+    commands, kind, bundle, standard, mini_folder, run
+):
+    words = ["atom-mini" if word == PUBLISHED else word for word in commands[kind]]
+    command, unbroken = [*words, "--max_steps", 4, "--output_dir"], run.with_name("unbroken")
+    bundle(standard)
+    call(*command, unbroken)
+    interrupt(*command, run)
+    bundle(mini_folder)  # of another shape, and with another tokenizer
+    call(*command, run)
+    assert logged(run) == logged(unbroken)
+    torch.testing.assert_close(weights(run), weights(unbroken), rtol=0, atol=0)
