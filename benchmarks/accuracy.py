@@ -28,8 +28,8 @@ def engine_of(model: Any, quantised: bool = False) -> Engine:
 
 def engine_perplexity(model: Any, windows: np.ndarray, quantised: bool) -> float:
     requests = (EngineRequest(ids, Sampling(0), logprobs_from=1) for ids in windows.tolist())
-    scored = engine_of(model, quantised).map(requests)
-    return float(np.exp(-np.mean([each.logprobs for each in scored], dtype=np.float64)))
+    submitted = list(map(engine_of(model, quantised).submit, requests))
+    return float(np.exp(-np.mean([each.result().logprobs for each in submitted], dtype=np.float64)))
 
 
 @torch.no_grad()

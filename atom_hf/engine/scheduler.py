@@ -2,19 +2,17 @@
 
 import os
 import threading
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from weakref import WeakSet
 
-from atom_hf.engine.batching import MAX_RUNNING, Batcher
+from atom_hf.engine.batching import Batcher
 from atom_hf.engine.driver import Driver
 from atom_hf.engine.generation import Generation
 from atom_hf.engine.sequence import Sequence
 from atom_hf.engine.weights import Weights
 from atom_hf.modeling.interfaces import Request
 
-READ_AHEAD = 4 * MAX_RUNNING  # so that the batch stays full while one long request holds up `map`
 _ENGINES: WeakSet[Engine] = WeakSet()
 
 
@@ -41,26 +39,6 @@ class Engine:
         for arrival in self._arrivals:
             arrival.set()
         return sequence
-
-    def map(self, requests: Iterable[Request]) -> Iterator[Generation]:
-        """Yields each finished, in order, reading only so far ahead. A fault comes in its turn."""
-        pending: deque[Generation] = deque()
-        submitted, fault = map(self.submit, requests), None
-        try:
-            while True:
-                try:
-                    while not fault and len(pending) < READ_AHEAD:
-                        pending.append(next(submitted))
-                except Exception as error:
-                    fault = error
-                if not pending:
-                    break
-                yield pending.popleft().result()
-        finally:
-            for generation in pending:
-                generation.cancel()
-        if fault and not isinstance(fault, StopIteration):
-            raise fault
 
     @contextmanager
     def in_background(self) -> Iterator[None]:

@@ -12,7 +12,8 @@ file, results = Path(sys.argv[1]), []
 for llama, quantised, compressed, requests in pickle.loads(file.read_bytes()):
     weights.COMPRESSED_FROM = 0 if compressed else sys.maxsize
     engine = Engine(weights.Weights(llama, quantised))
-    done = [(each.tokens, each.top_ids, each.top_logprobs) for each in engine.map(requests)]
+    ended = [each.result() for each in list(map(engine.submit, requests))]
+    done = [(each.tokens, each.top_ids, each.top_logprobs) for each in ended]
     results.append((engine.weights.format, done))
 file.write_bytes(pickle.dumps(results))
 assert not sys.modules.keys() & {"torch", "transformers"}

@@ -116,7 +116,8 @@ def test_sampled_frequencies_match_transformers_processors(tiny, sampling):
     scores = hf.LogitsProcessorList(processors)(ids, model(ids).logits[:, -1].detach())
     expected = 4000 * scores[0].double().softmax(0).numpy()
     request = Request(ids[0].tolist(), Sampling(max_new_tokens=1, **sampling), random.Random(0))
-    tokens = [each.tokens[0] for each in engine_of(model).map([request] * 4000)]
+    submitted = list(map(engine_of(model).submit, [request] * 4000))
+    tokens = [each.result().tokens[0] for each in submitted]
     found = np.bincount(tokens, minlength=384)
     assert not found[expected == 0].any()
     bins = np.unique(

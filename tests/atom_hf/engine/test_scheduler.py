@@ -5,7 +5,6 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from itertools import count, islice
 
 import numpy as np
 import pytest
@@ -13,7 +12,7 @@ import torch
 
 from atom_hf import AtomError
 from atom_hf.engine.batch import MAX_ROWS, Batch
-from atom_hf.engine.scheduler import READ_AHEAD, Engine
+from atom_hf.engine.scheduler import Engine
 from atom_hf.engine.speculative import DraftLengthTuner
 from atom_hf.modeling.interfaces import Request
 from atom_hf.modeling.sampling import Sampling
@@ -121,7 +120,8 @@ def test_a_chats_earlier_turns_are_not_computed_again(engine):
 
 def test_a_prefix_is_computed_once_for_requests_that_arrive_together(engine, passes):
     requests = [Request([*range(215), last, 1], Sampling(1)) for last in range(2, 42)]
-    list(engine.map(requests))
+    for generation in list(map(engine.submit, requests)):
+        generation.result()
     assert passes == [MAX_ROWS, 217 - MAX_ROWS, 39 * 2]
 
 
@@ -185,22 +185,6 @@ def test_threads_share_passes_and_a_slow_reader_holds_nobody_up(engine, passes):
         assert list(pool.map(read, requests[1:])) == expected[1:]
     assert [first, *stream] == expected[0]
     assert len(passes) == 100
-
-
-def test_map_reads_an_endless_iterator_only_so_far_ahead(engine):
-    numbers = count()
-    results = engine.map(Request([n % 301], Sampling(2)) for n in numbers)
-    assert [each.request.prompt for each in islice(results, 300)] == [[n] for n in range(300)]
-    assert next(numbers) <= 300 + READ_AHEAD
-    results.close()
-    assert not engine.batcher.has_work()
-
-
-def test_map_gives_the_results_that_precede_a_bad_request(engine):
-    results = engine.map(Request([n], GREEDY) for n in (1, 2, 999))
-    assert len(list(islice(results, 2))) == 2
-    with pytest.raises(AtomError, match="Token ids"):
-        next(results)
 
 
 def test_in_the_background_notify_may_cancel_and_submit(engine):
