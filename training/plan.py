@@ -19,6 +19,7 @@ MOST_VALIDATIONS = 10
 VALIDATION_TIME = 0.02  # as a share of the run
 FORWARD_COST = 1 / 3  # of a token's validation, as a share of its training
 SMALLEST_BATCH, LARGEST_BATCH = 2**11, 2**18  # tokens
+SMALLEST_TUNING_BATCH, FEWEST_TUNING_STEPS = 64, 200  # from weights
 # Floating-point operations past which compiling repays its cost, by device.
 COMPILE_FROM = {"cpu": 3e13, "cuda": 2e16}
 
@@ -160,6 +161,8 @@ def _batch_size(config: TrainingConfig, budget: float, data_tokens: int, length:
     growth = config.max_steps / 500 if config.max_steps else math.sqrt(budget / 1e6)
     growth = min(growth, math.sqrt(data_tokens / 1e6))
     tokens = min(LARGEST_BATCH, SMALLEST_BATCH * 2 ** round(math.log2(max(1, growth))))
+    if config.model and not config.max_steps:  # a few steps teach little, however large they are
+        tokens = min(tokens, max(SMALLEST_TUNING_BATCH, budget / FEWEST_TUNING_STEPS))
     return max(1, round(tokens / length))
 
 

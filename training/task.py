@@ -12,6 +12,7 @@ import numpy as np
 
 from atom_hf import prompt_formats
 from atom_hf.data.answers import LONGEST_LABEL, are_json, infer_labels, infer_schema
+from atom_hf.data.rows import listing
 from atom_hf.evaluation.answers import is_right
 from atom_hf.evaluation.intervals import share_interval
 from atom_hf.inference.loading import load_for_inference
@@ -39,7 +40,7 @@ def record_task(start: Start, data: Data | None) -> None:
     record_answers(start.tokenizer, labels, schema)
     if not (data and (labels or schema)):
         return
-    kind = f"one of {len(labels):,} labels" if labels else "JSON"
+    kind = f"one of {len(labels):,} labels ({listing(labels)})" if labels else "JSON"
     logger.info(f"Each response is {kind}, so the model will answer only with that.")
     # A task has right answers: sampling would add errors, and a penalty would hinder copying.
     settings = start.model.generation_config
@@ -63,7 +64,8 @@ def score_held_out(
     random.Random(0).shuffle(rows)  # so that the first ones are a fair sample
     # A reply much longer than any response is wrong however it would end.
     longest = max(np.count_nonzero(held_out[row]["trained"]) for row in rows)
-    model, tokenizer = load_for_inference(folder, "cpu" if plan.config.use_cpu else None)
+    reason = "where it was trained" if plan.config.use_cpu else None
+    model, tokenizer = load_for_inference(folder, reason_for_cpu=reason)
     limit = None if recorded_labels(tokenizer) else 2 * int(longest)
     responder, right = Responder(model, tokenizer, max_new_tokens=limit), list[bool]()
     seconds = plan.config.time or math.inf

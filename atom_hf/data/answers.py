@@ -11,6 +11,7 @@ from atom_hf.task_record import JsonSchema
 
 JSON_SHARE = 0.99  # of the responses, so that a few broken ones do not hide a JSON task
 SAMPLE = 200  # responses that show whether a source is one
+LABEL_SAMPLE = 10_000  # and whether it is one of labels, which takes more
 MOST_LABELS, LONGEST_LABEL = 1000, 100  # the latter in characters
 MOST_KEYS = 64
 # Of rows whose answer occurs only once. That share estimates how often a new row has an answer
@@ -28,16 +29,36 @@ TYPES = {
 
 
 def tidy_responses(examples: Iterator[Example]) -> Iterator[Example]:
-    """Strips a sheet's cells and, in a source of JSON, spells it as a grammar will ask for it."""
+    """Strips a sheet's cells and gives each label one spelling. In a source of JSON, spells it as
+    a grammar will ask for it."""
     first = list(islice(examples, SAMPLE))
     rewrites = are_json([example.texts[-1] for example in first])
+    if all(item.kind == "mapped" and len(item.texts[-1]) <= LONGEST_LABEL for item in first):
+        first += islice(examples, LABEL_SAMPLE - len(first))
+    cells = [example.texts[-1].strip() for example in first if example.kind == "mapped"]
+    spellings = None if rewrites else _label_spellings(cells)
     for example in chain(first, examples):
         *earlier, reply = example.messages
-        text = reply["content"].strip() if example.kind == "mapped" else reply["content"]
+        text = reply["content"]
+        if example.kind == "mapped":
+            text = text.strip()
+            text = spellings.setdefault(label_key(text), text) if spellings else text
         if rewrites and (value := as_structure(text)) is not None:
             spaced = example.kind == "completion" and text.startswith(" ")
             text = " " * spaced + clean(write_json(value))
         yield example._replace(messages=[*earlier, reply | {"content": text}])
+
+
+def label_key(label: str) -> str:
+    """The same for labels that differ only in letter case or white space."""
+    return " ".join(label.casefold().split())
+
+
+def _label_spellings(cells: list[str]) -> dict[str, str] | None:
+    """The commonest spelling for each key, if the cells hold labels."""
+    if not infer_labels(list(map(label_key, cells))):
+        return None
+    return {label_key(cell): cell for cell, _ in reversed(Counter(cells).most_common())}
 
 
 def are_json(responses: Sequence[str]) -> bool:

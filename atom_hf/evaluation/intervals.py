@@ -5,13 +5,14 @@ import math
 import numpy as np
 
 RESAMPLES = 2000
+FEWEST_ITEMS = 5  # with fewer, a bootstrap's interval is far too narrow
 Z = 1.959964
 Interval = tuple[float, float]
 
 
 def ratio_interval(numerators: np.ndarray, denominators: np.ndarray) -> Interval | None:
-    """Of sum(numerators) / sum(denominators), by a percentile bootstrap. None for a single item."""
-    if (count := len(numerators)) < 2:
+    """Of sum(numerators) / sum(denominators), by a percentile bootstrap. None for too few items."""
+    if (count := len(numerators)) < FEWEST_ITEMS:
         return None
     rng = np.random.default_rng(0)
     resamples = (rng.integers(count, size=count) for _ in range(RESAMPLES))

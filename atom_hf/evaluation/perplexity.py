@@ -39,7 +39,7 @@ UNPAIRED = (
 @dataclass(frozen=True)
 class Perplexity:
     perplexity: float
-    perplexity_interval: Interval | None  # None for a single window
+    perplexity_interval: Interval | None  # None for too few windows
     bits_per_byte: float
     bits_per_byte_interval: Interval | None
     tokens: int  # that were scored

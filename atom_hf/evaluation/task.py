@@ -8,7 +8,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from atom_hf.constraints.grammar import checked_choices
-from atom_hf.data.answers import are_json, infer_labels
+from atom_hf.data.answers import are_json, infer_labels, label_key
 from atom_hf.data.columns import FLAGS
 from atom_hf.data.examples import Example, read_examples
 from atom_hf.data.in_memory import Data
@@ -97,6 +97,11 @@ def evaluate_task(
     if choices is None and json_schema is None:
         choices, json_schema = recorded_labels(tokenizer), recorded_schema(tokenizer)
     choices = None if choices is None else checked_choices(choices)
+    if choices:
+        spelt = {label_key(choice): choice.strip() for choice in choices}
+        expected = [
+            text if text in choices else spelt.get(label_key(text), text) for text in expected
+        ]
 
     def answer(model: LanguageModel, tokenizer: TextTokenizer, scores: bool) -> list[_Answer]:
         with evaluating(model) as ready:

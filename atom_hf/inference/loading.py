@@ -52,13 +52,16 @@ class EngineModel:
 
 
 def load_for_inference(
-    source: str | Path = BUNDLED, device: str | None = None, quantize: str | None = None
+    source: str | Path = BUNDLED,
+    device: str | None = None,
+    quantize: str | None = None,
+    reason_for_cpu: str | None = None,
 ) -> tuple[LanguageModel, TextTokenizer]:
     """Gives the text that `load`'s pair would, and logs the device that it chose."""
     path = Path(locate(source))
     folder = None if (path / "adapter_config.json").exists() else ModelFolder.open(path)
     parameters = folder.parameters if folder else None
-    device = announce_device(device, why_generate_on_cpu(parameters, quantize))
+    device = announce_device(device, reason_for_cpu or why_generate_on_cpu(parameters, quantize))
     if device == "cpu" and folder and (pair := _without_torch(source, folder, quantize)):
         return pair
     from atom_hf.loading import load_merged

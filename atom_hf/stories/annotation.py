@@ -1,12 +1,14 @@
 """Turns a plain story into an instruction example, by rule."""
 
 import random
+import re
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 from atom_hf.stories.text import SENTENCE_END, WORD, ends_cleanly, features_of, hero_of
 
+THE_END = re.compile(r"""(?:[.!?"\u201d] |\n)the end\Z""", re.IGNORECASE)  # with no full stop
 SENTENCE_SHARE = 0.25
 HERO_SHARE = 0.5  # of the requests, whose first word is the hero's name
 FUNCTION_WORDS = frozenset(
@@ -52,6 +54,7 @@ def content_words(story: str) -> list[str]:
 def tidied(story: str) -> str | None:
     """With no space at a line's end. None if it stops in mid-sentence."""
     story = "\n".join(map(str.rstrip, story.strip().split("\n")))
+    story += "." * bool(THE_END.search(story))
     return story if ends_cleanly(story) else None
 
 

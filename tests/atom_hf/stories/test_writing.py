@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from atom_hf import AtomError, load, write_stories, write_story
+from atom_hf.stories.annotation import tidied
 from atom_hf.stories.guide import Guide, Spellings
 from atom_hf.stories.request import Request
 from atom_hf.stories.text import hero_of, sentence_pattern, whole_sentences
@@ -181,6 +182,18 @@ def test_annotated_rows_are_true_of_their_stories_and_train(cli, refusal, tmp_pa
     assert any(row["sentence"] for row in rows)
     assert "Words: " in cli("sft", "--data", tmp_path / "b.jsonl", "--preview").out
     assert "already exists" in refusal(*command)
+
+
+@pytest.mark.parametrize(
+    ("story", "kept"),
+    [
+        ("Tom slept. The End", "Tom slept. The End."),
+        ("Tom slept.\n\nTHE END ", "Tom slept.\n\nTHE END."),
+        ("Tom slept. He woke at the end", None),
+    ],
+)
+def test_a_story_may_close_with_the_end(story, kept):
+    assert tidied(story) == kept
 
 
 def test_annotated_text_has_prompts_and_plain_stories_and_no_fragment(cli, tmp_path):

@@ -24,6 +24,19 @@ def test_a_model_tuned_on_labels_answers_only_with_them(router, tmp_path):
     assert replies <= set(LABELS)
 
 
+def test_a_small_untidy_sheet_gets_enough_steps_and_one_spelling_for_each_label(tmp_path):
+    spellings = [str, str, str.upper, lambda label: f" {label.title().replace(' ', '  ')}"]
+    rows = [
+        {"Ticket Text": text, "Team": spellings[(n + 2) % 4](team)}
+        for n, (text, team) in enumerate(tickets(90))
+    ]
+    run = atom_hf.sft(rows, model=PUBLISHED, output_dir=tmp_path / "run", **COLUMNS)
+    pair = atom_hf.load(run.output_dir)
+    assert recorded_labels(pair[1]) == sorted(LABELS)
+    assert record_of(run.output_dir)["steps"] >= 40
+    assert atom_hf.evaluate_task(*pair, rows, **COLUMNS).accuracy == 1
+
+
 def test_a_run_ends_with_its_held_out_accuracy(router, sheet, cli, tmp_path):
     assert (
         record_of(router.output_dir)["results"]["eval_accuracy"]
