@@ -25,7 +25,7 @@ def serve():
     gc.freeze()
     gc.enable()
     assert not sys.modules.keys() & {"atom_hf", "transformers", "huggingface_hub", "tokenizers"}
-    while line := sys.stdin.readline():
+    while line := sys.stdin.buffer.readline():  # which leaves a child free to recode its stdin
         if not (child := os.fork()):
             return json.loads(line)
         print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)

@@ -31,7 +31,7 @@ def follow(cli, mini, mini_folder, online, tmp_path, monkeypatch):
     for index, story in enumerate(STORIES[4:]):
         (tmp_path / "my-stories" / f"{index}.txt").write_text(story)
     write_jsonl(tmp_path / "held-out.jsonl", [{"text": story} for story in STORIES[:4]])
-    (tmp_path / "wiki.txt").write_text((ROOT / "LICENSE").read_text()[:3000])
+    (tmp_path / "wiki.txt").write_text((ROOT / "LICENSE").read_text()[:6500])
     with (tmp_path / "my-examples.csv").open("w", encoding="utf-8-sig", newline="") as sheet:
         rows = [[", ".join(record["words"]), record["story"]] for record in RECORDS[:6]]
         csv.writer(sheet, delimiter=";").writerows([["Words", "Story"], *rows])

@@ -62,7 +62,7 @@ def commonest_senses() -> dict[str, Sense]:
 
 
 def _rows(name: str) -> list[list[str]]:
-    lines = (WORDNET / name).read_text().splitlines()
+    lines = (WORDNET / name).read_text("utf-8").splitlines()
     return [line.split() for line in lines if not line.startswith(" ")]
 
 
@@ -99,7 +99,7 @@ def stand_in_rows(stories: Path) -> list[str]:
         tokens = re.findall(r"[A-Za-z']+", passage.text)
         counts.update(tokens)
         determined.update(word for last, word in pairwise(tokens) if last.lower() in DETERMINERS)
-    spelled = set(DICTIONARY.read_text().split()) - FUNCTION_WORDS
+    spelled = set(DICTIONARY.read_text("utf-8").split()) - FUNCTION_WORDS
     senses = {w: s for w, s in commonest_senses().items() if w in spelled and len(w) > 2}
 
     def is_regular(word: str) -> bool:
@@ -155,13 +155,13 @@ def name_rows() -> list[str]:
 
 def spelling_rows() -> list[str]:
     """The dictionary's words that the table of stand-ins does not give."""
-    words = {word.lower().removesuffix("'s") for word in DICTIONARY.read_text().split()}
+    words = {word.lower().removesuffix("'s") for word in DICTIONARY.read_text("utf-8").split()}
     return sorted(word for word in words if not look_up(word))
 
 
 def _replace_rows(file: Path, rows: list[str]) -> None:
-    notice = [line for line in file.read_text().splitlines() if line.startswith("#")]
-    file.write_text("\n".join([*notice, *rows, ""]))
+    notice = [line for line in file.read_text("utf-8").splitlines() if line.startswith("#")]
+    file.write_text("\n".join([*notice, *rows, ""]), "utf-8", newline="\n")
 
 
 if __name__ == "__main__":
