@@ -70,7 +70,8 @@ def lint() -> None:
 
 def test(*options: str) -> None:
     lint()
-    run(BIN / "pytest", "-n", "2", "--dist", "worksteal", "-c", "pyproject.toml", *options)
+    # The folder is named so that pytest finds its conftest.py, which adds options, before parsing.
+    run(BIN / "pytest", "-n", "2", "--dist", "worksteal", "-c", "pyproject.toml", "tests", *options)
 
 
 def bundle() -> None:
