@@ -78,7 +78,7 @@ def test_smollm2_follows_its_cards_schedule():
 def test_every_recipe_runs_small_with_another_model_data_and_budget(
     cli, commands, tmp_path, recipe
 ):
-    task = "sft" if "sft" in recipe else "pretrain"
+    task = "sft" if "sft" in recipe or recipe == "atom-mini-stage4" else "pretrain"
     start = ("--model", PUBLISHED) if "smollm2" in recipe else commands[task][1:3]
     small = (*start, *commands[task][3:5], "--max_tokens", 1200, "--output_dir", tmp_path / "run")
     cli(task, "--recipe", recipe, *small)
