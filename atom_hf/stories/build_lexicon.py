@@ -19,6 +19,7 @@ from transformers import AutoModel, AutoTokenizer
 from atom_hf.data.documents import read_passages
 from atom_hf.data.rows import Report
 from atom_hf.data.sources import Source
+from atom_hf.files import write_text
 from atom_hf.stories.annotation import FUNCTION_WORDS
 from atom_hf.stories.lexicon import NAMES, SPELLINGS, STAND_INS, look_up, plain_letters
 from atom_hf.words import endings
@@ -161,7 +162,7 @@ def spelling_rows() -> list[str]:
 
 def _replace_rows(file: Path, rows: list[str]) -> None:
     notice = [line for line in file.read_text("utf-8").splitlines() if line.startswith("#")]
-    file.write_text("\n".join([*notice, *rows, ""]), "utf-8", newline="\n")
+    write_text(file, "\n".join([*notice, *rows, ""]))
 
 
 if __name__ == "__main__":

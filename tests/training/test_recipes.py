@@ -1,11 +1,12 @@
 import pytest
 import torch
+import yaml
 from transformers import TrainingArguments, get_scheduler
 
 from atom_hf import AtomConfig, hardware
 from atom_hf.cli.train import parse_flags
 from atom_hf.training.plan import make_plan
-from atom_hf.training.recipe import make_config, recipe_names
+from atom_hf.training.recipe import RECIPES, make_config, recipe_names
 from tests.support import PUBLISHED, logged, record_of
 
 
@@ -74,11 +75,16 @@ def test_smollm2_follows_its_cards_schedule():
     assert rate_at(plan, 22_000) == pytest.approx(3e-4 * 2414 / 4883)
 
 
+def task_of(recipe):
+    values = yaml.safe_load((RECIPES / f"{recipe}.yaml").read_bytes())
+    return values.get("task") or task_of(values["extends"])
+
+
 @pytest.mark.parametrize("recipe", recipe_names())
 def test_every_recipe_runs_small_with_another_model_data_and_budget(
     cli, commands, tmp_path, recipe
 ):
-    task = "sft" if "sft" in recipe or recipe == "atom-mini-stage4" else "pretrain"
+    task = task_of(recipe)
     start = ("--model", PUBLISHED) if "smollm2" in recipe else commands[task][1:3]
     small = (*start, *commands[task][3:5], "--max_tokens", 1200, "--output_dir", tmp_path / "run")
     cli(task, "--recipe", recipe, *small)
