@@ -139,6 +139,7 @@ class TrainerConfig(BaseModel):
     lr_scheduler_kwargs: Options | None = None
     warmup_steps: float | None = Field(None, ge=0, allow_inf_nan=False)
     weight_decay: float | None = None
+    adam_beta1: float | None = None
     adam_beta2: float | None = None
     adam_epsilon: float | None = None
     use_cpu: bool | None = None

@@ -6,29 +6,35 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag, normalize
 from transformers import LlamaForCausalLM
 
+from atom_hf.training.circuits import Stream, wire_heads
 from atom_hf.training.data.corpus import Corpus
 
 COUNTED_TOKENS = 8_000_000
-EMBEDDING_SCALE = 0.07
+# Embeddings are large enough that the layers' first updates do not drown them. The final norm
+# takes that back, so that the logits stay small.
+EMBEDDING_SCALE, FINAL_GAIN = 0.3, 0.25
 
 
 @torch.no_grad()
 def initialise(model: LlamaForCausalLM, corpus: Corpus) -> None:
-    """Zero output projections make each layer the identity. Embeddings come from bigram counts."""
+    """Zero output projections make each layer the identity, but for a few heads that are wired.
+    Embeddings come from bigram counts."""
     for name, weight in model.named_parameters():
         if name.endswith(("o_proj.weight", "down_proj.weight")):
             weight.zero_()
         elif name.endswith("proj.weight"):
             weight.normal_(std=0.5 * weight.shape[1] ** -0.5)
-    vectors = pmi_embeddings(corpus.sample(COUNTED_TOKENS), *model.lm_head.weight.shape)
+    stream, tokens = Stream.of(model.config, EMBEDDING_SCALE), corpus.sample(COUNTED_TOKENS)
+    vectors = pmi_embeddings(tokens, model.config.vocab_size, stream.token_width)
     for table in (model.model.embed_tokens, model.lm_head):
-        table.weight.copy_(vectors * EMBEDDING_SCALE)
+        table.weight.copy_(stream.embeddings(vectors))
     # With one matrix at both ends and identity layers, each token would predict itself.
-    model.model.norm.weight[::2] = -1
+    model.model.norm.weight.fill_(FINAL_GAIN)[::2] *= -1
+    wire_heads(model, stream)
 
 
 def pmi_embeddings(tokens: np.ndarray, vocab_size: int, hidden_size: int) -> Tensor:
-    """[vocab_size, hidden_size] embeddings of unit variance, from a truncated SVD of bigram PMI.
+    """[vocab_size, hidden_size] embeddings, from a truncated SVD of bigram PMI.
 
     Factorising pointwise mutual information gives word2vec-like vectors (Levy and Goldberg 2014,
     "Neural Word Embedding as Implicit Matrix Factorization"). Gradient descent meets a rare token
@@ -65,7 +71,7 @@ def pmi_embeddings(tokens: np.ndarray, vocab_size: int, hidden_size: int) -> Ten
     # A random rotation spreads them over the dimensions, and noise tells synonyms apart.
     vectors = vectors @ _orthonormal(_gaussian(hidden_size, rank)).T
     vectors += 0.3 * hidden_size**-0.5 * _gaussian(vocab_size, hidden_size)
-    return vectors / vectors.std()
+    return vectors
 
 
 class _CsrMatrix:

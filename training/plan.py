@@ -96,7 +96,7 @@ def make_plan(
         config = config.with_defaults(eval_steps=interval)
     precision = hardware.choose_precision(device, config.bf16, config.fp16)
     compiled = _compiles(config, device, operations=6 * parameters * tokens)
-    config = _with_rates(config, shape.hidden_size, steps_per_epoch)
+    config = _with_rates(config, shape.hidden_size, steps_per_epoch, batch * length)
     config, decay_steps = _with_schedule(config, steps, expected_steps)
     config = config.with_defaults(load_best_model_at_end=config.save_strategy != "no")
     if config.task == "pretrain" and not config.model:
@@ -200,16 +200,24 @@ def _optimizer(config: TrainingConfig) -> str:
     return config.optimizer or ("muon" if not config.model and allows_muon else "adamw")
 
 
-def _with_rates(config: TrainingConfig, hidden_size: int, steps_per_epoch: int) -> TrainingConfig:
+def _with_rates(
+    config: TrainingConfig, hidden_size: int, steps_per_epoch: int, batch_tokens: float
+) -> TrainingConfig:
     # At the usual epsilon of 1e-8, rounding noise in a near-zero gradient becomes a whole step.
     config = config.with_defaults(optimizer=_optimizer(config), adam_beta2=0.95, adam_epsilon=1e-6)
     if config.optimizer == "muon":  # whose steps have the same effect at any hidden_size
-        scale = 0.1 if config.model else 1
-        rate = config.learning_rate or 0.01 * scale
+        if config.model:
+            return config.with_defaults(
+                learning_rate=1e-3, embedding_learning_rate=3e-4, weight_decay=0.0
+            )
+        # Small batches go with short runs, which gain from bolder steps and a shorter memory.
+        rate, momentum = (0.015, 0.8) if batch_tokens <= 2 * SMALLEST_BATCH else (0.01, 0.9)
+        rate = config.learning_rate or rate
         return config.with_defaults(
             learning_rate=rate,
-            embedding_learning_rate=0.003 * scale,
-            weight_decay=0.0 if config.model else repeats.weight_decay(rate, steps_per_epoch),
+            embedding_learning_rate=0.02,
+            adam_beta1=momentum,
+            weight_decay=repeats.weight_decay(rate, steps_per_epoch),
         )
     fine_tuning_scale = 0.5 if config.lora_rank else 0.1
     rate = (fine_tuning_scale if config.model else 0.3) / hidden_size

@@ -141,6 +141,10 @@ def as_planned_before(config: TrainingConfig, earlier: RunFolder) -> TrainingCon
         recipe = earlier.recipe()
         if not config.per_device_train_batch_size:
             config = config.with_defaults(batch_size=recipe.get("batch_size"))
+        if not config.model and recipe.get("optimizer") == "muon":
+            config = config.with_defaults(
+                learning_rate=0.01, embedding_learning_rate=0.003, adam_beta1=0.9
+            )
         return config.with_defaults(
             shape=None if config.model else "mini",
             weight_decay=recipe.get("weight_decay"),

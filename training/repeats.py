@@ -9,8 +9,8 @@ import math
 DEFAULT_TOKENS = 2_000_000  # a few minutes on a laptop
 USEFUL_EPOCHS = 40  # the most that --time gives a model from scratch
 FINE_TUNING_EPOCHS = 5  # and a trained one
-DECAY_EPOCHS = 0.75  # the timescale on which weight decay forgets
-LARGEST_WEIGHT_DECAY = 8.0
+DECAY_EPOCHS = 1.5  # the timescale on which weight decay forgets
+LARGEST_WEIGHT_DECAY = 5.0
 LARGEST_INPUT_NOISE = 0.05
 LARGEST_NOISE = 0.5
 
@@ -21,8 +21,8 @@ def default_tokens(text_tokens: float) -> float:
 
 
 def weight_decay(learning_rate: float, steps_per_epoch: int) -> float:
-    """Decay sets the timescale of an average over the updates, which is best kept to a share of
-    an epoch (Wang and Aitchison 2024, arXiv 2405.13698)."""
+    """Decay sets the timescale of an average over the updates, which is best kept to a
+    number of epochs (Wang and Aitchison 2024, arXiv 2405.13698)."""
     decay = 1 / (learning_rate * DECAY_EPOCHS * steps_per_epoch)
     return float(f"{min(decay, LARGEST_WEIGHT_DECAY):.2g}")
 

@@ -48,16 +48,17 @@ PRESETS = {
 }
 # What the planner chooses from, smallest first.
 LADDER = (
-    _shape(96, 2, 3, 288, 256, 2048),
-    _shape(128, 2, 2, 384, 256, 4096),
-    _shape(128, 4, 4, 384, 256, 4096),
-    _shape(192, 4, 4, 576, 256, 4096),
+    _shape(96, 2, 2, 288, 512, 2048),
+    _shape(128, 2, 2, 384, 512, 4096),
+    _shape(128, 4, 2, 384, 512, 4096),
+    _shape(192, 4, 3, 576, 512, 4096),
     _shape(256, 4, 4, 768, 512, 4096),
     _shape(320, 6, 5, 864, 512, 8192),
     _shape(512, 8, 8, 1344, 512, 8192),
     _shape(768, 12, 12, 2048, 1024, 16384),
 )
 TOKENS_PER_PARAMETER = 1.25  # of the layers, at least
+TOKENS_PER_ENTRY, SMALLEST_VOCABULARY = 100, 2048  # of text, for each entry of the vocabulary
 BYTES_PER_TOKEN = 3.5  # roughly, before there is a tokenizer
 MEASURED_BYTES = 2**25  # of a source; past that, its files' sizes will do
 HUB_BYTES = 2**31  # for a hub data set, which is not read twice
@@ -96,6 +97,10 @@ def _named(name: str) -> Shape:
 def _planned(config: TrainingConfig, text_tokens: float) -> Shape:
     """The largest shape that the run can give enough tokens, counting only useful repeats."""
     useful = USEFUL_EPOCHS * text_tokens
+    entries = 2 ** int(math.log2(max(SMALLEST_VOCABULARY, text_tokens / TOKENS_PER_ENTRY)))
+    ladder = [
+        rung.model_copy(update={"vocab_size": min(rung.vocab_size, entries)}) for rung in LADDER
+    ]
 
     def is_well_trained(shape: Shape) -> bool:
         parameters = shape.layer_parameters + shape.vocab_size * shape.hidden_size
@@ -103,14 +108,14 @@ def _planned(config: TrainingConfig, text_tokens: float) -> Shape:
             rate = cost.tokens_per_second(config, parameters)
             tokens = cost.training_seconds(config.time) * rate
         elif config.max_steps:
-            tokens = config.max_steps * (config.batch_size or 8) * shape.max_position_embeddings
+            tokens = config.max_steps * (config.batch_size or 4) * shape.max_position_embeddings
         elif config.num_train_epochs:
             tokens = config.num_train_epochs * text_tokens
         else:
             tokens = config.max_tokens or default_tokens(text_tokens)
         return min(tokens, useful) >= TOKENS_PER_PARAMETER * shape.layer_parameters
 
-    return next(filter(is_well_trained, reversed(LADDER)), LADDER[0])
+    return next(filter(is_well_trained, reversed(ladder)), ladder[0])
 
 
 def _text_tokens(source: Source) -> float:

@@ -105,12 +105,12 @@ class AtomTrainer(Trainer):
         rate = self.plan.config.embedding_learning_rate or args.learning_rate
         self.optimizer = Muon(
             [
-                {"params": matrices, "muon": True, "momentum": 0.9, "lr": args.learning_rate},
+                {"params": matrices, "muon": True, "momentum": args.adam_beta1},
                 {"params": embeddings, "lr": rate},
-                # A norm's weights are about 1, so many times an embedding's entries.
-                {"params": norm_weights, "lr": 7 * rate, "weight_decay": 0.0},
+                {"params": norm_weights, "weight_decay": 0.0},
             ],
             dtype=torch.bfloat16 if args.bf16 else torch.float32,
+            lr=args.learning_rate,
             weight_decay=args.weight_decay,
             betas=(args.adam_beta1, args.adam_beta2),
             eps=args.adam_epsilon,

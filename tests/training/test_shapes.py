@@ -63,3 +63,12 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(cli, tmp_path):
 def test_settings_that_cannot_hold_are_named(tmp_path, settings, message):
     with pytest.raises(atom_hf.AtomError, match=message):
         atom_hf.pretrain(STORIES, **settings, output_dir=tmp_path)
+
+
+def test_a_small_text_gets_a_small_vocabulary_however_long_the_run():
+    config = make_config("pretrain", None, {"max_tokens": 10**7})
+    sizes = [
+        choose_shape(config, [Source("someone/text", tokens=tokens)]).vocab_size
+        for tokens in (300_000, 500_000, 10**8)
+    ]
+    assert sizes == [2048, 4096, 8192]
