@@ -28,9 +28,11 @@ PARTS: dict[str, Callable[[Corpus], None]] = {
     "throughput": throughput.from_scratch,
     "sft": sft.measure,
     "smollm2": throughput.smollm2,
-    "time-to-loss": time_to_loss.measure,
+    "time-to-loss": partial(time_to_loss.measure, time_to_loss.HORIZON),
+    "time-to-loss-mini": partial(time_to_loss.measure, time_to_loss.MINI),
     "shakespeare": planner.shakespeare,
     "planner": planner.corpora,
+    "extension": planner.extension,
     "decoding": decoding.measure,
     "scheduling": scheduling.measure,
     "serving": serving.measure,
@@ -42,6 +44,7 @@ PARTS: dict[str, Callable[[Corpus], None]] = {
     "startup": interfaces.startup,
     "interfaces": interfaces.measure,
     "tricks": tricks.measure,
+    "start": tricks.start,
 }
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from atom_hf import AtomConfig, AtomForCausalLM
+from atom_hf import AtomConfig, AtomForCausalLM, hardware
 from atom_hf.cli import console
 from atom_hf.data.bpe import train_tokenizer
 from atom_hf.data.sources import Source
@@ -19,7 +19,8 @@ from benchmarks.corpus import Corpus
 
 # Width, layers, heads, MLP width and context, from the model cards.
 SHAPES = {"horizon": (320, 6, 5, 864, 128), "atom": (512, 8, 8, 1344, 512)}
-SHAPES |= {"untuned": (384, 10, 8, 1056, 384), "small": (160, 5, 5, 448, 512)}  # and two of ours
+SHAPES |= {"untuned": (384, 10, 8, 1056, 384), "small": (160, 5, 5, 448, 512)}  # and three of ours
+SHAPES |= {"mini": (256, 4, 4, 768, 512)}
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 
 
@@ -93,7 +94,7 @@ def random_model(corpus: Corpus, shape: str) -> tuple[Any, Any]:
 
 STOCK_SETTINGS = {
     "use_cpu": True,
-    "bf16": True,
+    "bf16": hardware.cpu_has_bf16(),  # elsewhere it is emulated, and slower than fp32
     "optim": "adamw_torch_fused",
     "adam_beta2": 0.99,
     "weight_decay": 0.1,

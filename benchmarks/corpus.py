@@ -10,6 +10,8 @@ import torch
 from tokenizers import Tokenizer
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from atom_hf.hardware import cpu_has_bf16
+
 
 def read_stories(path: Path) -> list[str]:
     opener = gzip.open if path.suffix == ".gz" else open
@@ -53,7 +55,7 @@ class Corpus:
         length = config.max_position_embeddings
         tokens = torch.from_numpy(np.load(self.tokens(stories or self.valid))).long()
         windows = tokens[: len(tokens) // length * length].view(-1, length)
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast("cpu", torch.bfloat16, enabled=cpu_has_bf16()):
             batches = windows.split(1024 // length)
             total = sum(model(rows, labels=rows).loss.item() * len(rows) for rows in batches)
         return total / len(windows)

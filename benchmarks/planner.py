@@ -1,6 +1,7 @@
 """What a run that is given only its text and its time comes to, on text that it never saw."""
 
 import math
+import shutil
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -20,9 +21,27 @@ def shakespeare(corpus: Corpus) -> None:
     rows: list[list[object]] = []
     for time in ("1m", "5m"):
         run = ours(corpus, f"shakespeare-{time}", "pretrain", data=train, time=time)
-        nats = _bits_per_byte(run, test) * math.log(2)  # a byte is a character here
-        rows.append([time, f"{run.seconds:.0f}", _shape(run), _tokens(run), f"{nats:.3f}"])
+        nats = _bits_per_byte(run.folder, test) * math.log(2)  # a byte is a character here
+        rows.append([time, f"{run.seconds:.0f}", _shape(run.folder), _tokens(run), f"{nats:.3f}"])
     table(["--time", "Seconds", "Shape", "Tokens", "Nats a character"], rows)
+
+
+def extension(corpus: Corpus) -> None:
+    """A run that is given twice the budget once it has finished, and one that had it at once."""
+    train, test = (corpus.folder / f"shakespeare-{side}.txt" for side in ("train", "valid"))
+    rows: list[list[object]] = []
+    for name, tokens, is_new in (
+        ("extended", 270_000, True),
+        ("extended", 540_000, False),
+        ("planned", 540_000, True),
+    ):
+        folder = corpus.work / name
+        if is_new:
+            shutil.rmtree(folder, ignore_errors=True)
+        atom_hf.pretrain(train, max_tokens=tokens, output_dir=folder)
+        score = f"{_bits_per_byte(folder, test):.3f}"
+        rows.append(["From the start" if is_new else "Extended", tokens, _shape(folder), score])
+    table(["Run", "Tokens", "Shape", "Bits per byte"], rows)
 
 
 def corpora(corpus: Corpus) -> None:
@@ -52,9 +71,11 @@ def corpora(corpus: Corpus) -> None:
     for label in dict.fromkeys(label for _, label in runs):
         row = [runs[name, label] for name in texts]
         tests = (test for _, test in texts.values())
-        scores = [f"{_bits_per_byte(run, test):.3f}" for run, test in zip(row, tests, strict=True)]
+        scores = [
+            f"{_bits_per_byte(run.folder, test):.3f}" for run, test in zip(row, tests, strict=True)
+        ]
         if isinstance(label, int):
-            notes = [f" ({_shape(run)}, {run.seconds:.0f} s)" for run in row]
+            notes = [f" ({_shape(run.folder)}, {run.seconds:.0f} s)" for run in row]
             rows.append([f"{label}m", *map(str.__add__, scores, notes, strict=True)])
         else:
             rows.append([f"1m, {label}", *scores])
@@ -98,12 +119,12 @@ def _texts(corpus: Corpus) -> dict[str, tuple[Path, Path]]:
     return files | {"Stories": (corpus.train, corpus.valid)}
 
 
-def _bits_per_byte(run: Run, test: Path) -> float:
-    return atom_hf.evaluate_perplexity(*atom_hf.load(run.folder), test).bits_per_byte
+def _bits_per_byte(folder: Path, test: Path) -> float:
+    return atom_hf.evaluate_perplexity(*atom_hf.load(folder), test).bits_per_byte
 
 
-def _shape(run: Run) -> str:
-    plan = read_recipe(run.folder)
+def _shape(folder: Path) -> str:
+    plan = read_recipe(folder)
     return f"{plan['num_hidden_layers']} x {plan['hidden_size']}"
 
 

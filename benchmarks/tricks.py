@@ -1,14 +1,13 @@
 """What each optimisation is worth: the same job with it and without, in turns."""
 
-import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from statistics import median
 from unittest.mock import patch
 
 import torch
 
 import atom_hf
-from atom_hf.training.initialisation import pmi_embeddings
 from benchmarks.contestants import SMOLLM2, table
 from benchmarks.corpus import Corpus
 from benchmarks.decoding import PROMPT, ours
@@ -25,7 +24,6 @@ def measure(corpus: Corpus) -> None:
         ["Speculative decoding, tokens/s", *_paired(*speculation)],
     ]
     table(["Trick", "With", "Without", "Median gain"], rows)
-    _pmi_embeddings(corpus)
 
 
 def _paired(on: Callable[[], float], off: Callable[[], float]) -> list[object]:
@@ -50,31 +48,30 @@ def _decoding(threshold: str, fine_tuned: bool) -> list[Callable[[], float]]:
         return [on, contestant()]
 
 
-def _pmi_embeddings(corpus: Corpus) -> None:
-    """This one saves steps, so the run without it also gets half as many again."""
+def start(corpus: Corpus) -> None:
+    """These save steps, so the run without each also gets half as many again."""
 
-    def train(tokens: int, seed: int) -> tuple[float, float]:
-        began = time.perf_counter()
+    def loss(tokens: int) -> str:
         run = atom_hf.pretrain(
             corpus.train,
             hidden_size=128,
             num_hidden_layers=2,
             max_tokens=tokens,
-            seed=seed,
             eval_strategy="no",
-            output_dir=corpus.work / "tricks",
+            output_dir=corpus.work / "start",
             overwrite=True,
         )
-        return run.results["eval_loss"], time.perf_counter() - began
+        return f"{run.results['eval_loss']:.3f}"
 
-    def gaussian(tokens: object, *size: int) -> torch.Tensor:
-        return torch.randn(size)
-
-    train(SHORT_RUN // 100, seed=0)  # fills the caches
+    module = "atom_hf.training.initialisation"
+    changes: dict[str, AbstractContextManager[object]] = {
+        "As it is": nullcontext(),
+        "No wired heads": patch(f"{module}.wire_heads"),
+        "Random embeddings": patch(f"{module}.pmi_embeddings", lambda _, *size: torch.randn(size)),
+    }
+    budgets = (SHORT_RUN, SHORT_RUN * 3 // 2)
     rows: list[list[object]] = []
-    for name, tokens in (("PMI", SHORT_RUN), ("random", SHORT_RUN), ("random", SHORT_RUN * 3 // 2)):
-        embeddings = pmi_embeddings if name == "PMI" else gaussian
-        with patch("atom_hf.training.initialisation.pmi_embeddings", embeddings):
-            losses, seconds = zip(*(train(tokens, seed) for seed in (1, 2, 3)), strict=True)
-        rows.append([name, f"{tokens:,}", f"{median(losses):.3f}", f"{median(seconds):.1f}"])
-    table(["Embeddings at the start", "Tokens", "Validation loss", "Seconds"], rows)
+    for name, change in changes.items():
+        with change:
+            rows.append([name, *map(loss, budgets)])
+    table(["The start", *(f"{tokens:,} tokens" for tokens in budgets)], rows)

@@ -1,6 +1,7 @@
 """The pre-training peer: stock `LlamaForCausalLM` on the stock `Trainer`, with ready-made tokens.
 
 Takes `--model` (a config file, or weights), `--tokens`, `--length` and `TrainingArguments` flags.
+With `--muon_rate`, the layers' matrices are trained by `torch.optim.Muon`.
 """
 
 import json
@@ -8,6 +9,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -19,6 +21,29 @@ class Inputs:
     model: str
     tokens: str
     length: int
+    muon_rate: float | None = None
+
+
+class MuonAndAdamW(torch.optim.Optimizer):
+    """The two as the one optimizer that `Trainer` takes. Output projections start at zero."""
+
+    def __init__(self, model: torch.nn.Module, rate: float, args: hf.TrainingArguments) -> None:
+        matrices, others = [], []
+        for name, weight in model.named_parameters():
+            (matrices if name.endswith("proj.weight") else others).append(weight)
+            if name.endswith(("o_proj.weight", "down_proj.weight")):
+                torch.nn.init.zeros_(weight)
+        betas, decay = (args.adam_beta1, args.adam_beta2), args.weight_decay
+        self.muon = torch.optim.Muon(matrices, rate, decay, momentum=args.adam_beta1)
+        self.adamw = torch.optim.AdamW(others, args.learning_rate, betas, 1e-8, decay, fused=True)
+        # Muon orthogonalises in bf16, which takes a CPU without it several times longer than fp32.
+        self.narrow = torch.Tensor.bfloat16 if args.bf16 else torch.Tensor.clone
+        super().__init__(self.muon.param_groups + self.adamw.param_groups, {})
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        with patch.object(torch.Tensor, "bfloat16", self.narrow):
+            self.muon.step()
+        self.adamw.step()
 
 
 class Clock(hf.TrainerCallback):
@@ -44,7 +69,10 @@ def main() -> None:
     tokens = torch.from_numpy(np.load(inputs.tokens)).long()
     windows = tokens[: len(tokens) // inputs.length * inputs.length].view(-1, inputs.length)
     dataset: Any = [{"input_ids": window, "labels": window} for window in windows]
-    trainer = hf.Trainer(model, args, train_dataset=dataset, callbacks=[Clock()])
+    optimizer = MuonAndAdamW(model, inputs.muon_rate, args) if inputs.muon_rate else None
+    trainer = hf.Trainer(
+        model, args, train_dataset=dataset, callbacks=[Clock()], optimizers=(optimizer, None)
+    )
     trainer.train()
     trainer.save_model()
 
