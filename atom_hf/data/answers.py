@@ -1,7 +1,7 @@
 """What a task's responses have in common: a small set of labels, or JSON of one shape."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 
 from atom_hf.data.documents import clean
@@ -28,15 +28,13 @@ TYPES = {
 }
 
 
-def tidy_responses(examples: Iterator[Example]) -> Iterator[Example]:
-    """Strips a sheet's cells and gives each label one spelling. In a source of JSON, spells it as
-    a grammar will ask for it."""
-    first = list(islice(examples, SAMPLE))
-    rewrites = are_json([example.texts[-1] for example in first])
-    if all(item.kind == "mapped" and len(item.texts[-1]) <= LONGEST_LABEL for item in first):
-        first += islice(examples, LABEL_SAMPLE - len(first))
-    cells = [example.texts[-1].strip() for example in first if example.kind == "mapped"]
-    spellings = None if rewrites else _label_spellings(cells)
+def tidy_responses(examples: Iterator[Example], labels: Sequence[str] = ()) -> Iterator[Example]:
+    """Strips a sheet's cells and gives each label one spelling, which is that of `labels` if it is
+    there. In a source of JSON, spells it as a grammar will ask for it."""
+    first = _opening(examples)
+    rewrites = are_json([example.texts[-1] for example in first[:SAMPLE]])
+    known = () if rewrites else (*_labels(first), *labels)
+    spellings = {label_key(label): label for label in known}
     for example in chain(first, examples):
         *earlier, reply = example.messages
         text = reply["content"]
@@ -54,11 +52,26 @@ def label_key(label: str) -> str:
     return " ".join(label.casefold().split())
 
 
-def _label_spellings(cells: list[str]) -> dict[str, str] | None:
-    """The commonest spelling for each key, if the cells hold labels."""
+def shared_labels(sources: Iterable[Iterator[Example]]) -> tuple[str, ...]:
+    """One spelling for each label of several sheets."""
+    return _labels(chain.from_iterable(map(_opening, sources)))
+
+
+def _labels(examples: Iterable[Example]) -> tuple[str, ...]:
+    """The commonest spelling of each label, if a sheet's responses are labels."""
+    cells = [example.texts[-1].strip() for example in examples if example.kind == "mapped"]
     if not infer_labels(list(map(label_key, cells))):
-        return None
-    return {label_key(cell): cell for cell, _ in reversed(Counter(cells).most_common())}
+        return ()
+    commonest = {label_key(cell): cell for cell, _ in reversed(Counter(cells).most_common())}
+    return tuple(commonest.values())
+
+
+def _opening(examples: Iterator[Example]) -> list[Example]:
+    """Enough to show whether the responses are JSON, or labels."""
+    first = list(islice(examples, SAMPLE))
+    if all(item.kind == "mapped" and len(item.texts[-1]) <= LONGEST_LABEL for item in first):
+        first += islice(examples, LABEL_SAMPLE - len(first))
+    return first
 
 
 def are_json(responses: Sequence[str]) -> bool:

@@ -102,7 +102,7 @@ def _examples(source: Source, report: Report) -> Iterator[Example]:
         elif not layout:
             if not known[names] and not _is_incomplete(names):
                 raise schema.refuse(row.where, names)
-            report.counts["broken"] += 1
+            report.broke(row.where)
         elif layout.kind == "raw":
             # The hub's copy has a line per row; other copies have a record per row.
             report.saw(["text"], ["text"])
@@ -156,7 +156,7 @@ def _example(layout: Layout, row: Row, report: Report) -> Example | None:
         report.counts["marked wrong"] += 1
         return None
     if not _is_whole(example):
-        report.counts["broken"] += 1
+        report.broke(where)
         return None
     return example._replace(messages=example.messages[: example.trained[-1] + 1], where=where)
 

@@ -45,6 +45,7 @@ class Examples:
     """How to make records of prompts and responses."""
 
     max_length: int  # tokens
+    labels: tuple[str, ...] = ()  # as the run's other sources spell them
 
 
 def read_records(
@@ -53,7 +54,7 @@ def read_records(
     """The usable records, up to the source's limits. `report` says what became of its rows."""
     counts = report.counts
     if isinstance(form, Examples):
-        records = _example_records(source, encoder, form.max_length, report)
+        records = _example_records(source, encoder, form, report)
     else:
         records = _document_records(source, encoder, form, report)
     for record in records:
@@ -87,9 +88,10 @@ def _document_records(
 
 
 def _example_records(
-    source: Source, encoder: Encoder, max_length: int, report: Report
+    source: Source, encoder: Encoder, form: Examples, report: Report
 ) -> Iterator[Record | None]:
     """None stands for an example that is too long."""
+    max_length = form.max_length
 
     def characters(example: Example) -> int:
         return sum(map(len, example.texts))
@@ -104,7 +106,7 @@ def _example_records(
 
     examples = read_examples(source, report)
     if encoder.tidies:
-        examples = tidy_responses(examples)
+        examples = tidy_responses(examples, form.labels)
     for example, sequences in _pipelined(examples, characters, encode):
         if not sequences:
             yield None

@@ -39,6 +39,11 @@ class Report:
     forms: list[str] = field(default_factory=list)
     columns: dict[str, bool] = field(default_factory=dict)  # whether each was used
     column_flag: str = ""  # the flag that would use another
+    first_broken: str = ""  # where
+
+    def broke(self, where: str) -> None:
+        self.counts["broken"] += 1
+        self.first_broken = self.first_broken or where
 
     def read_as(self, form: str) -> None:
         if form not in self.forms and len(self.forms) < LISTED:
@@ -54,6 +59,8 @@ class Report:
             parts.append(f"using {listing(used)}")
         if unused := [name for name in self.columns if name not in used]:
             parts.append(f"not using {listing(unused)} (see {self.column_flag})")
+        if self.first_broken:
+            parts.append(f"the first row with no prompt or no response is {self.first_broken}")
         return f"read as {'; '.join(parts)}"
 
 

@@ -10,9 +10,12 @@ from typing import TypedDict
 
 import numpy as np
 
+from atom_hf.data.answers import shared_labels
 from atom_hf.data.encoding import Encoder
+from atom_hf.data.examples import read_examples
 from atom_hf.data.holdout import UNIT, Seen, Unit, hold_out, longest_part
 from atom_hf.data.records import Documents, Examples, dropped
+from atom_hf.data.rows import Report
 from atom_hf.data.sources import Source
 from atom_hf.data.store import Store, open_store
 from atom_hf.modeling.errors import AtomError
@@ -119,8 +122,9 @@ def prepare(
     seen: Seen | None = None,
 ) -> Data:
     """Without evaluation sources, a share is held out, of what the model has not `seen`."""
-    form = Examples(length) if examples else Documents(longest_part(sources))
     everything = [*map(_with_reserve, sources), *eval_sources]
+    labels = _sheet_labels(sources) if examples and len(everything) > 1 else ()
+    form = Examples(length, labels) if examples else Documents(longest_part(sources))
     stores = [open_store(source, encoder, form) for source in everything]
     records, seen = index_records(stores), seen or Seen()
     if examples:
@@ -166,6 +170,11 @@ def prepare(
         validation = np.concatenate(tables[len(sources) :])
     window, seen = None if examples else length, seen.after(train, validation)
     return Data(Corpus(stores, train, window), Corpus(stores, validation, window), reports, seen)
+
+
+def _sheet_labels(sources: list[Source]) -> tuple[str, ...]:
+    sheets = [source for source in sources if source.prompt_column or source.response_column]
+    return shared_labels(read_examples(sheet, Report()) for sheet in sheets)
 
 
 def _with_reserve(source: Source) -> Source:

@@ -37,6 +37,18 @@ def test_a_small_untidy_sheet_gets_enough_steps_and_one_spelling_for_each_label(
     assert atom_hf.evaluate_task(*pair, rows, **COLUMNS).accuracy == 1
 
 
+def test_several_sheets_share_one_spelling_for_each_label(tmp_path):
+    def sheet(name, count, spell):
+        rows = [{"Ticket Text": f"{name} {a}", "Team": spell(b)} for a, b in tickets(count)]
+        return write_jsonl(tmp_path / f"{name}.jsonl", rows)
+
+    data, held = [sheet("few", 3, str.upper), sheet("most", 60, str)], sheet("held", 4, str.title)
+    run = atom_hf.sft(
+        data, eval_data=held, model=PUBLISHED, max_steps=1, output_dir=tmp_path / "run", **COLUMNS
+    )
+    assert recorded_labels(atom_hf.load(run.output_dir)[1]) == sorted(LABELS)
+
+
 def test_a_run_ends_with_its_held_out_accuracy(router, sheet, cli, tmp_path):
     assert (
         record_of(router.output_dir)["results"]["eval_accuracy"]
@@ -117,7 +129,7 @@ def test_a_run_from_before_json_was_rewritten_resumes_on_its_own_text(cli, tmp_p
         tmp_path / "run",
     ]
     with monkeypatch.context() as patch:
-        patch.setattr("atom_hf.data.records.tidy_responses", lambda examples: examples)
+        patch.setattr("atom_hf.data.records.tidy_responses", lambda examples, _: examples)
         patch.setenv("ATOM_HF_CACHE", str(tmp_path / "cache"))
         cli(*command)
     record = record_of(tmp_path / "run")

@@ -168,7 +168,9 @@ def test_long_and_broken_rows_are_counted_and_none_usable_is_an_error(tmp_path, 
     bad = [{"prompt": "a", "completion": STORIES[0]}] * 2 + [{"prompt": "a", "completion": None}]
     path = write_jsonl(tmp_path / "a.jsonl", pairs(3) + bad)
     prepare([Source(str(path))], [], tiny[1], 64, True, 0)
-    assert "dropped 1 broken, 2 too long (over 64 tokens)" in capsys.readouterr().err
+    log = capsys.readouterr().err
+    assert "dropped 1 broken, 2 too long (over 64 tokens)" in log
+    assert "no response is" in log and "line 6;" in log
     with pytest.raises(AtomError, match="no usable example: 1 broken, 2 too long"):
         prepare([Source(str(write_jsonl(path, bad)))], [], tiny[1], 64, True, 0)
 
