@@ -4,6 +4,7 @@ import math
 import shutil
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import atom_hf
@@ -50,7 +51,9 @@ def corpora(corpus: Corpus) -> None:
 
     def train(name: str, label: str, minutes: int = 1, **flags: object) -> Run:
         flags |= {"data": texts[name][0], "time": f"{minutes}m", "threads": 1}
-        return ours(corpus, f"planner-{name}-{label}".replace(" ", "-"), "pretrain", **flags)
+        start = partial(ours, corpus, f"planner-{name}-{label}".replace(" ", "-"), "pretrain")
+        start(**flags, dry_run=True)  # or the first setting alone would pay for tokenising
+        return start(**flags)
 
     with ThreadPoolExecutor(2) as pool:
         timed = {

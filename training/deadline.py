@@ -90,6 +90,12 @@ class Deadline(ElasticDecay):
         self.lengths[:] = [item for item in self.lengths if item[0] <= state.global_step]
         if self.lengths:
             self.record(self.lengths)
+        assert self.plan.config.time
+        if not state.global_step and (spent := self.clock.elapsed()) > self.plan.config.time / 2:
+            logger.warning(
+                f"Starting and reading the data took {spent:.0f} s, which is most of --time. The "
+                "tokens are cached now: run it again with --overwrite, or with more time."
+            )
         self._announce(args, state, self.plan.expected_steps)
 
     def on_step_end(

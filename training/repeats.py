@@ -10,7 +10,7 @@ DEFAULT_TOKENS = 2_000_000  # a few minutes on a laptop
 USEFUL_EPOCHS = 40  # the most that --time gives a model from scratch
 FINE_TUNING_EPOCHS = 5  # and a trained one
 DECAY_EPOCHS = 1.5  # the timescale on which weight decay forgets
-LARGEST_WEIGHT_DECAY = 5.0
+LARGEST_WEIGHT_DECAY = 1.75  # more would forget within a few dozen steps
 LARGEST_INPUT_NOISE = 0.05
 LARGEST_NOISE = 0.5
 
@@ -24,7 +24,7 @@ def weight_decay(learning_rate: float, steps_per_epoch: int) -> float:
     """Decay sets the timescale of an average over the updates, which is best kept to a
     number of epochs (Wang and Aitchison 2024, arXiv 2405.13698)."""
     decay = 1 / (learning_rate * DECAY_EPOCHS * steps_per_epoch)
-    return float(f"{min(decay, LARGEST_WEIGHT_DECAY):.2g}")
+    return min(float(f"{decay:.2g}"), LARGEST_WEIGHT_DECAY)
 
 
 def input_noise(parameters: int, text_tokens: int) -> float:

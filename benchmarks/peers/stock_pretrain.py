@@ -28,7 +28,7 @@ class MuonAndAdamW(torch.optim.Optimizer):
     """The two as the one optimizer that `Trainer` takes. Output projections start at zero."""
 
     def __init__(self, model: torch.nn.Module, rate: float, args: hf.TrainingArguments) -> None:
-        matrices, others = [], []
+        matrices, others = list[torch.Tensor](), list[torch.Tensor]()
         for name, weight in model.named_parameters():
             (matrices if name.endswith("proj.weight") else others).append(weight)
             if name.endswith(("o_proj.weight", "down_proj.weight")):

@@ -66,6 +66,14 @@ def test_a_resumed_run_gets_the_time_that_is_left(tmp_path, monkeypatch, stop_at
     assert len(logged(tmp_path)) == stop_at + ticks.now
 
 
+@pytest.mark.parametrize("spent", [10, 45])
+def test_a_start_that_takes_most_of_the_time_is_named(tmp_path, monkeypatch, capsys, spent):
+    ticks = Ticks(monkeypatch, 5)
+    ticks.now = spent
+    atom_hf.pretrain(**JOBS["pretrain"][1], time="1m", callbacks=[ticks], output_dir=tmp_path)
+    assert ("most of --time" in capsys.readouterr().err) == (spent > 30)
+
+
 def test_time_that_cannot_help_is_not_used(tmp_path, capsys):
     run = atom_hf.pretrain(STORIES[:1], **SMALL, time="10h", output_dir=tmp_path)
     assert "cannot help" in capsys.readouterr().err
