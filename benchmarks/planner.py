@@ -18,7 +18,7 @@ MINUTES = (10, 3, 1)
 
 
 def shakespeare(corpus: Corpus) -> None:
-    train, test = (corpus.folder / f"shakespeare-{side}.txt" for side in ("train", "valid"))
+    train, test = _plays(corpus)
     rows: list[list[object]] = []
     for time in ("1m", "5m"):
         run = ours(corpus, f"shakespeare-{time}", "pretrain", data=train, time=time)
@@ -29,7 +29,7 @@ def shakespeare(corpus: Corpus) -> None:
 
 def extension(corpus: Corpus) -> None:
     """A run that is given twice the budget once it has finished, and one that had it at once."""
-    train, test = (corpus.folder / f"shakespeare-{side}.txt" for side in ("train", "valid"))
+    train, test = _plays(corpus)
     rows: list[list[object]] = []
     for name, tokens, is_new in (
         ("extended", 270_000, True),
@@ -85,6 +85,10 @@ def corpora(corpus: Corpus) -> None:
     table(header, rows)
 
 
+def _plays(corpus: Corpus) -> tuple[Path, Path]:
+    return corpus.folder / "shakespeare-train.txt", corpus.folder / "shakespeare-valid.txt"
+
+
 def _alternatives(default: Run) -> dict[str, dict[str, object]]:
     """Each differs from the plan in one way."""
     plan = read_recipe(default.folder)
@@ -109,7 +113,7 @@ def _texts(corpus: Corpus) -> dict[str, tuple[Path, Path]]:
     """The training file and the test file of each. A text's end is its test."""
     library = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     whole = {
-        "Plays": (corpus.folder / "shakespeare-train.txt").read_text()[:62_500],
+        "Plays": _plays(corpus)[0].read_text()[:62_500],
         "German": GERMAN.read_text(),
         "Python": "".join(file.read_text() for file in library),
     }

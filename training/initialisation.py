@@ -25,9 +25,9 @@ def initialise(model: LlamaForCausalLM, corpus: Corpus) -> None:
         elif name.endswith("proj.weight"):
             weight.normal_(std=0.5 * weight.shape[1] ** -0.5)
     stream, tokens = Stream.of(model.config, EMBEDDING_SCALE), corpus.sample(COUNTED_TOKENS)
-    vectors = pmi_embeddings(tokens, model.config.vocab_size, stream.token_width)
+    vectors = stream.embeddings(pmi_embeddings(tokens, model.config.vocab_size, stream.token_width))
     for table in (model.model.embed_tokens, model.lm_head):
-        table.weight.copy_(stream.embeddings(vectors))
+        table.weight.copy_(vectors)
     # With one matrix at both ends and identity layers, each token would predict itself.
     model.model.norm.weight.fill_(FINAL_GAIN)[::2] *= -1
     wire_heads(model, stream)
@@ -70,8 +70,7 @@ def pmi_embeddings(tokens: np.ndarray, vocab_size: int, hidden_size: int) -> Ten
     vectors[:, 0] = 0.3 * (frequency - frequency.mean()) / (frequency.std() + 1e-9)
     # A random rotation spreads them over the dimensions, and noise tells synonyms apart.
     vectors = vectors @ _orthonormal(_gaussian(hidden_size, rank)).T
-    vectors += 0.3 * hidden_size**-0.5 * _gaussian(vocab_size, hidden_size)
-    return vectors
+    return vectors + 0.3 * hidden_size**-0.5 * _gaussian(vocab_size, hidden_size)
 
 
 class _CsrMatrix:
