@@ -13,7 +13,7 @@ import atom_hf
 from atom_hf.packed import attention
 from atom_hf.packed.collator import collate
 from atom_hf.packed.loss import summed_loss
-from atom_hf.training.label_smoothing import SmoothedForward
+from atom_hf.training.forward import TrainingForward
 from tests.support import through_torch
 
 
@@ -44,7 +44,7 @@ def test_a_pass_reads_nothing_back_and_has_one_attention_call_a_layer(
     )
     shape = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
     with torch.device("meta"):
-        forward = SmoothedForward(LlamaForCausalLM(LlamaConfig(num_hidden_layers=3, **shape)))
+        forward = TrainingForward(LlamaForCausalLM(LlamaConfig(num_hidden_layers=3, **shape)))
     forward.smoothing = smoothing
     batch = collate([{"input_ids": np.arange(length)} for length in (1000, 30, 7, 30)])
     with Operations() as seen:

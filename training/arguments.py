@@ -46,7 +46,7 @@ def training_arguments(plan: Plan, output: Path, validates: bool) -> TrainingArg
         "per_device_eval_batch_size": config.per_device_train_batch_size,
         "save_strategy": "steps" if config.save_steps else "no",
         "eval_strategy": "steps" if config.eval_steps else "no",
-        "ddp_find_unused_parameters": False,
+        "ddp_find_unused_parameters": bool(config.grow_layers),
         "ddp_broadcast_buffers": False,
     }
     fixed = {

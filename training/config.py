@@ -111,6 +111,10 @@ class OptimizationConfig(BaseModel):
     learning_rate: Positive | None = Field(None, description="the second: with muon")
     embedding_learning_rate: Positive | None = Field(None, description="the second: with muon")
     input_noise: float | None = Field(None, ge=0, le=1, description="for repeats; 0 turns it off")
+    grow_layers: bool | None = Field(None, description="shortcuts from scratch; 0 turns each off")
+    sampled_softmax: int | None = Field(
+        None, ge=0, description="shortcuts from scratch; 0 turns each off"
+    )
     word_weight: Count | None = Field(None, description="of a story's requested words")
     device: Device | None = Field(None, description="default: a GPU if there is one")
     threads: Count | None = Field(None, description="per process (default: all cores)")

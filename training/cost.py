@@ -15,6 +15,7 @@ EFFICIENCY = 0.32
 OPERATIONS_A_TOKEN = 2e6  # that the rest of its work is worth, whatever the model's size
 OVERHEAD_SECONDS = 12  # imports, tokenising and saving
 LIBRARY_BYTES = 6e8
+FEWEST_CANDIDATES = 1024  # of a sampled softmax. With half as many, the loss is 2% higher.
 
 
 def training_seconds(time: float) -> float:
@@ -27,7 +28,21 @@ def saving_seconds(parameters: int) -> float:
     return 2 + 6e-8 * parameters
 
 
-def tokens_per_second(config: TrainingConfig, parameters: int) -> float:
+def with_shortcuts(config: TrainingConfig, vocab_size: int) -> TrainingConfig:
+    """They need Muon's start. A GPU takes none by default, since it gains more from CUDA graphs."""
+    if config.model or config.optim or config.optimizer == "adamw":
+        return config.changed(grow_layers=None)
+    pays = config.task == "pretrain" and hardware.device_type(config.use_cpu) == "cpu"
+    size = max(FEWEST_CANDIDATES, vocab_size // 8)
+    sampled = size if pays and vocab_size >= 3 * size else 0
+    return config.with_defaults(grow_layers=pays, sampled_softmax=sampled)
+
+
+def tokens_per_second(
+    config: TrainingConfig, parameters: int, vocab_size: int, width: int
+) -> float:
+    if sampled := with_shortcuts(config, vocab_size).sampled_softmax:
+        parameters -= max(0, vocab_size - sampled) * width
     # An adapter's frozen weights need no gradients of their own.
     operations = (4 if config.lora_rank else 6) * parameters + OPERATIONS_A_TOKEN
     return EFFICIENCY * _operations_per_second(config) * hardware.processes() / operations

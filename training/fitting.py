@@ -128,7 +128,7 @@ def fit(
     trainer.add_callback(checkpointer)
     results = run.record().get("results", {})
     llama = trainer.model.get_base_model() if config.lora_rank else trainer.model
-    with shared_checkpoint(run.path) as checkpoint, packed_forward(llama, trainer.plan):
+    with shared_checkpoint(run.path) as checkpoint, packed_forward(llama, trainer):
         if checkpoint:
             logger.info(f"Resuming from step {step_of(checkpoint):,}.")
         elif config.model and validates:

@@ -42,7 +42,8 @@ class Muon(torch.optim.AdamW):
             if group.get("muon"):
                 by_shape = defaultdict(list)
                 for matrix in group["params"]:
-                    by_shape[matrix.shape].append(matrix)
+                    if matrix.grad is not None:  # or its layer has yet to join
+                        by_shape[matrix.shape].append(matrix)
                 for matrices in by_shape.values():
                     self._update(matrices, group)
 

@@ -69,7 +69,7 @@ def make_plan(
     budget = epochs_tokens = _epochs(config, data_tokens) * data_tokens
     speed = math.inf
     if config.time:
-        speed = cost.tokens_per_second(config, parameters)
+        speed = cost.tokens_per_second(config, parameters, shape.vocab_size, shape.hidden_size)
         budget = min(epochs_tokens, cost.training_seconds(config.time) * speed)
     batch = min(_batch_size(config, config.max_tokens or budget, data_tokens, length), sequences)
     micro_batch_tokens = hardware.micro_batch_tokens(device, shape)
@@ -98,6 +98,7 @@ def make_plan(
     compiled = _compiles(config, device, operations=6 * parameters * tokens)
     config = _with_rates(config, shape.hidden_size, steps_per_epoch, batch * length)
     config, decay_steps = _with_schedule(config, steps, expected_steps)
+    config = _with_shortcuts(config, shape.vocab_size, decay_steps)
     config = config.with_defaults(load_best_model_at_end=config.save_strategy != "no")
     if config.task == "pretrain" and not config.model:
         config = config.with_defaults(input_noise=repeats.input_noise(parameters, data_tokens))
@@ -190,6 +191,14 @@ def _recompute(config: TrainingConfig, activation_memory_ratio: float) -> bool:
         if asked is not None:
             return asked
     return activation_memory_ratio > 1
+
+
+def _with_shortcuts(config: TrainingConfig, vocab_size: int, decay_steps: int) -> TrainingConfig:
+    config = cost.with_shortcuts(config, vocab_size)
+    if (config.sampled_softmax or 0) >= vocab_size:
+        config = config.changed(sampled_softmax=0)
+    # Without a decay to call them in, a short run's last layers would never train.
+    return config.changed(grow_layers=False) if config.grow_layers and not decay_steps else config
 
 
 def _optimizer(config: TrainingConfig) -> str:

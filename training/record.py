@@ -18,6 +18,8 @@ from atom_hf.training.run_folder import FORMAT, RunFolder
 from atom_hf.training.shapes import PRESETS
 
 PACKAGES = ("atom-hf", "transformers", "accelerate", "tokenizers", "datasets", "peft")
+SHORTCUTS = ("grow_layers", "sampled_softmax")
+OFF_UNLESS_SET = ("input_noise", *SHORTCUTS)  # so an identity names them only where they are on
 # The settings that change the weights. Any other may differ when a run is resumed.
 DECISIVE = (
     "task",
@@ -40,7 +42,7 @@ DECISIVE = (
     "max_grad_norm",
     "label_smoothing_factor",
     "neftune_noise_alpha",
-    "input_noise",
+    *OFF_UNLESS_SET,
     "word_weight",
     "lora_rank",
     "lora_alpha",
@@ -50,8 +52,15 @@ DECISIVE = (
 )
 # The identity's entries that an extended run changes.
 LENGTH = ("time", "max_steps", "timed_lengths", "lr_scheduler_kwargs")
-# What the plan chooses by the run's length or the machine's speed, and so chooses only once.
-PLANNED = ("batch_size", "warmup_steps", "eval_steps", "eval_tokens", *ShapeConfig.model_fields)
+# What the plan chooses by the run's length or the machine, and so chooses only once.
+PLANNED = (
+    "batch_size",
+    "warmup_steps",
+    "eval_steps",
+    "eval_tokens",
+    *SHORTCUTS,
+    *ShapeConfig.model_fields,
+)
 # A secret, and what belongs to one machine or one launch.
 LEFT_OUT = ("hub_token", "output_dir", "local_rank", "use_cpu", "gradient_accumulation_steps")
 # Kept only if they were asked for, so that another machine chooses them anew.
@@ -82,7 +91,7 @@ def resolved_recipe(config: TrainingConfig, plan: Plan, inputs: Inputs) -> dict[
         "optimizer": plan.config.optimizer,
         "embedding_learning_rate": plan.config.embedding_learning_rate,
         "timed_lengths": [list(item) for item in config.timed_lengths or ()],
-        "input_noise": plan.config.input_noise,
+        **{name: getattr(plan.config, name) for name in OFF_UNLESS_SET},
         "word_weight": config.word_weight,
         "lora_rank": config.lora_rank,
         "lora_alpha": config.lora_scale,
@@ -106,8 +115,9 @@ def new_record(
     config: TrainingConfig, recipe: dict[str, Any], inputs: Inputs, facts: dict[str, Any]
 ) -> dict[str, Any]:
     identity = {name: recipe[name] for name in DECISIVE if name in recipe}
-    if not identity.get("input_noise"):
-        identity.pop("input_noise", None)
+    for name in OFF_UNLESS_SET:
+        if not identity.get(name):
+            identity.pop(name, None)
     if config.time:
         identity["time"] = config.time
     data, identity["starting model"] = inputs.data, inputs.start.fingerprint[:16]
@@ -148,8 +158,8 @@ def as_planned_before(config: TrainingConfig, earlier: RunFolder) -> TrainingCon
         return config.with_defaults(
             shape=None if config.model else "mini",
             weight_decay=recipe.get("weight_decay"),
-            input_noise=0,
             load_best_model_at_end=False,
+            **dict.fromkeys(OFF_UNLESS_SET, 0),
         )
     decided = {*ShapeConfig.model_fields} if config.shape or config.model else set()
     if config.per_device_train_batch_size:

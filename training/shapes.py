@@ -105,7 +105,7 @@ def _planned(config: TrainingConfig, text_tokens: float) -> Shape:
     def is_well_trained(shape: Shape) -> bool:
         parameters = shape.layer_parameters + shape.vocab_size * shape.hidden_size
         if config.time:
-            rate = cost.tokens_per_second(config, parameters)
+            rate = cost.tokens_per_second(config, parameters, shape.vocab_size, shape.hidden_size)
             tokens = cost.training_seconds(config.time) * rate
         elif config.max_steps:
             tokens = config.max_steps * (config.batch_size or 4) * shape.max_position_embeddings

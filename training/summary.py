@@ -8,6 +8,7 @@ from atom_hf import hardware
 from atom_hf.training import cost
 from atom_hf.training.inputs import Inputs
 from atom_hf.training.plan import Plan
+from atom_hf.training.shortcuts import FIRST_LAYERS
 
 
 def describe(plan: Plan, inputs: Inputs) -> str:
@@ -30,6 +31,8 @@ def describe(plan: Plan, inputs: Inputs) -> str:
         f"rate {config.learning_rate:.2g}",
         f"weight decay {config.weight_decay:.2g}",
         config.input_noise and steps > plan.steps_per_epoch and "noise on repeats",
+        config.grow_layers and shape.num_hidden_layers > FIRST_LAYERS and "growing layers",
+        config.sampled_softmax and "sampled softmax",
     ]
     threads = f", {machine['threads']} threads" if machine["device"] == "cpu" else ""
     device = [
@@ -53,7 +56,7 @@ def describe(plan: Plan, inputs: Inputs) -> str:
 def describe_cost(plan: Plan, inputs: Inputs) -> str:
     config, model = plan.config, inputs.start.model
     shape, parameters = model.config, model.num_parameters()
-    rate = cost.tokens_per_second(config, parameters)
+    rate = cost.tokens_per_second(config, parameters, shape.vocab_size, shape.hidden_size)
     seconds = cost.OVERHEAD_SECONDS + plan.tokens / rate
     micro_batch = plan.tokens / plan.expected_steps / (config.gradient_accumulation_steps or 1)
     memory = cost.memory_bytes(config, shape, parameters, micro_batch / hardware.processes())

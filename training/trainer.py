@@ -26,9 +26,10 @@ from atom_hf.packed.batch import IGNORED
 from atom_hf.packed.collator import collate
 from atom_hf.training.data.augmentation import Epochs
 from atom_hf.training.data.batches import StepSampler
-from atom_hf.training.label_smoothing import SmoothedForward
+from atom_hf.training.forward import TrainingForward
 from atom_hf.training.muon import Muon
 from atom_hf.training.plan import Plan
+from atom_hf.training.shortcuts import GrowLayers, SampleVocabulary
 
 Batch = dict[str, torch.Tensor]
 
@@ -46,7 +47,7 @@ class AtomTrainer(Trainer):
         self.layer_parameters = self.model.num_parameters(exclude_embeddings=True)
         self.validated: dict[str, float] = {}
         self.validated_at = -1  # the step
-        self.label_smoother = None  # it needs every logit, so `SmoothedForward` does its work
+        self.label_smoother = None  # it needs every logit, so `TrainingForward` does its work
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         args = self.args
@@ -164,11 +165,18 @@ class AtomTrainer(Trainer):
 
 
 @contextmanager
-def packed_forward(llama: LlamaForCausalLM, plan: Plan) -> Iterator[None]:
+def packed_forward(llama: LlamaForCausalLM, trainer: AtomTrainer) -> Iterator[None]:
     """Puts the training pass where accelerate, DDP and peft all find it."""
-    graphed = plan.compiled and hardware.processes() == 1  # DDP's hooks cannot be captured
-    llama.forward = SmoothedForward(llama, plan.compiled, plan.recompute, graphed)
-    llama.forward.smoothing = plan.config.label_smoothing_factor or 0.0
+    plan, config, corpus = trainer.plan, trainer.plan.config, trainer.train_dataset
+    # A CUDA graph can capture neither DDP's hooks nor a pass that changes from step to step.
+    is_fixed = hardware.processes() == 1 and not (config.grow_layers or config.sampled_softmax)
+    forward = TrainingForward(llama, plan.compiled, plan.recompute, plan.compiled and is_fixed)
+    forward.smoothing = config.label_smoothing_factor or 0.0
+    if config.grow_layers:
+        trainer.add_callback(GrowLayers(forward, corpus.tokens / plan.steps_per_epoch))
+    if config.sampled_softmax:
+        trainer.add_callback(SampleVocabulary(forward, corpus, config.sampled_softmax))
+    llama.forward = forward
     try:
         yield
     finally:

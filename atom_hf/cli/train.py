@@ -37,6 +37,8 @@ FOR_THE_OTHER = {
         "tokenizer_documents",
         "special_tokens",
         "input_noise",
+        "grow_layers",
+        "sampled_softmax",
         *ShapeConfig.model_fields,
     },
 }

@@ -22,6 +22,7 @@ from atom_hf.modeling.errors import AtomError
 logger = logging.getLogger(__name__)
 
 DOCUMENTS = 100_000  # more hardly changes a small vocabulary
+BYTES_AN_ENTRY = 1024  # nor does more text than this, for each entry of any vocabulary
 LARGEST_VOCABULARY = 1_000_000  # the trainer reserves room for every token before it starts
 # A rarer pair is not merged: the token could not be learned, and would publish a name or a number.
 MIN_FREQUENCY = 10
@@ -57,9 +58,10 @@ def train_tokenizer(
             held = np.isin(units["key"], validation["key"])
         else:
             held = hold_out(units, data_seed)
+        taken = ~held if documents else _thinned(units, ~held, BYTES_AN_ENTRY * vocab_size)
 
         def texts() -> Iterator[str]:
-            return compress((text for text, _ in _parts(sources, longest, share)), ~held)
+            return compress((text for text, _ in _parts(sources, longest, share)), taken)
 
         backend = Tokenizer(models.BPE())
         backend.add_special_tokens(special)  # so that no merge is spent on their spellings
@@ -77,11 +79,18 @@ def train_tokenizer(
         wrap_tokenizer(backend).save_pretrained(folder)
 
     content = [[source.identity() for source in side] for side in (sources, eval_sources)]
-    key = (content, vocab_size, special, share, data_seed)
+    key = (content, vocab_size, special, documents, data_seed)
     tokenizer = load_tokenizer(cached("tokenizer", key, build))
     if len(tokenizer) < vocab_size:
         logger.info(f"The text is too small for {vocab_size:,} tokens; it gave {len(tokenizer):,}.")
     return tokenizer
+
+
+def _thinned(units: np.ndarray, wanted: np.ndarray, size: int) -> np.ndarray:
+    """Those of the wanted units that make about `size` bytes, evenly spread over them all."""
+    sizes = np.where(wanted, units["size"], 0)
+    share = size / max(size, sizes.sum(dtype=np.int64))
+    return wanted & (np.diff(np.ceil(share * wanted.cumsum()), prepend=0) > 0)
 
 
 def _parts(

@@ -31,7 +31,7 @@ SHOWN_SETTINGS = (
     "task", "max_steps", "batch_size", "sequence_length", "optimizer", "optim", "input_noise",
     "learning_rate", "embedding_learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs",
     "warmup_steps", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm",
-    "lora_rank", "lora_alpha", "word_weight", "seed",
+    "lora_rank", "lora_alpha", "word_weight", "grow_layers", "sampled_softmax", "seed",
 )  # fmt: skip
 # What the usage snippet asks of a model, by its prompt format.
 REQUESTS = {

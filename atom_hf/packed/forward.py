@@ -67,12 +67,12 @@ class PackedForward:
         head, tensors = self.model.lm_head.weight, batch.tensors
         return summed_loss(self.hidden_states(batch), head, tensors.targets, tensors.weights)
 
-    def hidden_states(self, batch: PackedBatch) -> Tensor:
-        """What the head sees at the wanted tokens: [wanted, hidden_size]."""
+    def hidden_states(self, batch: PackedBatch, depth: int | None = None) -> Tensor:
+        """What the head sees at the wanted tokens, after `depth` layers: [wanted, hidden_size]."""
         decoder, (ids, positions, _, wanted, *_) = self.model.model, batch.tensors
         hidden = self._embed(ids)
         cos, sin = rope_angles(self.model, hidden, positions)
-        layers = decoder.layers[: self.model.config.num_hidden_layers]
+        layers = decoder.layers[: depth or self.model.config.num_hidden_layers]
         # Nothing reads the last layer's output at the other tokens, so most of that layer skips
         # them, where they are enough to repay the copy.
         drop_early = len(wanted) < 0.9 * len(ids)

@@ -118,7 +118,7 @@ def training(bench: Bench) -> Iterator[Check]:
             max_steps=steps, batch_size=8, sequence_length=64, eval_tokens=4096,
             save_steps=steps // 2, device=device, bf16=precision == "bf16",
             fp16=precision == "fp16", output_dir=bench.folder / name,
-            callbacks=[AfterSteps(actions or {})],
+            grow_layers=False, sampled_softmax=0, callbacks=[AfterSteps(actions or {})],
         )  # fmt: skip
         return done.results["eval_loss"]
 

@@ -41,6 +41,10 @@ class MuonAndAdamW(torch.optim.Optimizer):
         super().__init__(self.muon.param_groups + self.adamw.param_groups, {})
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
+        # accelerate swaps this optimizer's groups for copies, which are what the scheduler sets.
+        inner = self.muon.param_groups + self.adamw.param_groups
+        for group, scheduled in zip(inner, self.param_groups, strict=True):
+            group["lr"] = scheduled["lr"]
         with patch.object(torch.Tensor, "bfloat16", self.narrow):
             self.muon.step()
         self.adamw.step()

@@ -8,7 +8,7 @@ from transformers.models.llama import modeling_llama
 
 from atom_hf.data.encoding import WEIGHTED
 from atom_hf.packed.collator import collate
-from atom_hf.training.label_smoothing import SmoothedForward
+from atom_hf.training.forward import TrainingForward
 from tests.support import logged, record_of
 
 
@@ -20,7 +20,7 @@ def test_the_loss_and_gradients_are_torchs(tiny, as_stock, smoothing, word_weigh
         for n in (30, 5, 17)
     ]
     batch, ours = collate(rows, word_weight), copy.deepcopy(stock)
-    forward = SmoothedForward(ours)
+    forward = TrainingForward(ours)
     forward.smoothing = smoothing
     (found := forward(**batch, num_items_in_batch=1)["loss"]).backward()
 

@@ -19,11 +19,13 @@ def assert_agree(folder, other):
 
 
 @posix_only
-@pytest.mark.parametrize("kind", ["pretrain", "sft", "untied, recomputed"])
+@pytest.mark.parametrize("kind", ["pretrain", "sft", "untied, recomputed", "shortcuts"])
 def test_two_processes_match_one(cli, commands, tmp_path, kind):
     task, *flags = commands.get(kind, commands["pretrain"])
     launch = ()
-    if kind not in commands:
+    if kind == "shortcuts":
+        flags += ["--num_hidden_layers", 3, "--sampled_softmax", 64]
+    elif kind not in commands:
         shape = json.loads((tmp_path / "shape.json").read_text()) | {"tie_word_embeddings": False}
         (tmp_path / "shape.json").write_text(json.dumps(shape))
         launch = ("--gradient_checkpointing", "--per_device_train_batch_size", 1)
