@@ -35,13 +35,13 @@ class Result(NamedTuple):
 HORIZON = Race(
     "horizon",
     1_000_000,
-    (Setting(0.01, 0.003, 0.9, 2048), Setting(0.015, 0.005, 0.8, 2048)),
-    (370_000, 500_000, 650_000),
+    (Setting(0.01, 0.006, 0.9, 2048), Setting(0.015, 0.012, 0.9, 2048)),
+    (460_000, 540_000, 630_000, 740_000),
 )
 MINI = Race(
     "mini",
     10_000_000,
-    (Setting(0.01, 0.003, 0.9, 8192), Setting(0.015, 0.005, 0.8, 8192)),
+    (Setting(0.01, 0.008, 0.9, 8192),),
     (4_500_000, 5_600_000, 7_000_000),
 )
 SEED = 2  # which nothing was tuned on
@@ -55,7 +55,7 @@ def measure(race: Race, corpus: Corpus) -> None:
 
     # A few steps of each first, so that both find their compiled code and their tokens cached.
     _peer(corpus, race, race.peer_settings[0], tokens=2 * race.peer_settings[0].batch_tokens)
-    ours_from_scratch(corpus, "warm", race.shape, max_steps=2, torch_compile=True, eval_tokens=128)
+    ours_from_scratch(corpus, "warm", race.shape, max_steps=2, eval_tokens=128)
     tokens = race.peer_tokens
     peers = [
         result("stock: {}, {}, {}, {}".format(*item), tokens, _peer(corpus, race, item, tokens))

@@ -22,6 +22,7 @@ SMALLEST_BATCH, LARGEST_BATCH = 2**11, 2**18  # tokens
 SMALLEST_TUNING_BATCH, FEWEST_TUNING_STEPS = 64, 200  # from weights
 # Floating-point operations past which compiling repays its cost, by device.
 COMPILE_FROM = {"cpu": 3e13, "cuda": 2e16}
+FP32_COMPILE_GAIN = 0.1  # beside bf16's, since products take nearly all of a step
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,8 @@ def make_plan(
         interval = _eval_steps(expected_steps, steps_per_epoch, validated / tokens)
         config = config.with_defaults(eval_steps=interval)
     precision = hardware.choose_precision(device, config.bf16, config.fp16)
-    compiled = _compiles(config, device, operations=6 * parameters * tokens)
+    gain = FP32_COMPILE_GAIN if precision == "fp32" else 1
+    compiled = _compiles(config, device, operations=gain * 6 * parameters * tokens)
     config = _with_rates(config, shape.hidden_size, steps_per_epoch, batch * length)
     config, decay_steps = _with_schedule(config, steps, expected_steps)
     config = _with_shortcuts(config, shape.vocab_size, decay_steps)
@@ -135,7 +137,7 @@ def _epochs(config: TrainingConfig, data_tokens: int) -> float:
     if config.num_train_epochs:
         return config.num_train_epochs
     if config.time:
-        return repeats.FINE_TUNING_EPOCHS if config.model else repeats.USEFUL_EPOCHS
+        return repeats.FINE_TUNING_EPOCHS if config.model else repeats.useful_epochs(data_tokens)
     if config.task == "sft":
         return SFT_EPOCHS
     return 1 if config.model else repeats.default_tokens(data_tokens) / data_tokens
@@ -214,13 +216,15 @@ def _with_rates(
 ) -> TrainingConfig:
     # At the usual epsilon of 1e-8, rounding noise in a near-zero gradient becomes a whole step.
     config = config.with_defaults(optimizer=_optimizer(config), adam_beta2=0.95, adam_epsilon=1e-6)
-    if config.optimizer == "muon":  # whose steps have the same effect at any hidden_size
+    if config.optimizer == "muon":
         if config.model:
             return config.with_defaults(
                 learning_rate=1e-3, embedding_learning_rate=3e-4, weight_decay=0.0
             )
         # Small batches go with short runs, which gain from bolder steps and a shorter memory.
         rate, momentum = (0.015, 0.8) if batch_tokens <= 2 * SMALLEST_BATCH else (0.01, 0.9)
+        if batch_tokens <= SMALLEST_BATCH:  # and the shortest gain the more, the wider the model
+            rate = min(0.025, round(rate * math.sqrt(max(1, hidden_size / 128)), 3))
         rate = config.learning_rate or rate
         return config.with_defaults(
             learning_rate=rate,

@@ -7,17 +7,21 @@ run that is extended trains as one that was planned that long.
 import math
 
 DEFAULT_TOKENS = 2_000_000  # a few minutes on a laptop
-USEFUL_EPOCHS = 40  # the most that --time gives a model from scratch
-FINE_TUNING_EPOCHS = 5  # and a trained one
+FINE_TUNING_EPOCHS = 5  # the most that --time gives a trained model
 DECAY_EPOCHS = 1.5  # the timescale on which weight decay forgets
 LARGEST_WEIGHT_DECAY = 1.75  # more would forget within a few dozen steps
 LARGEST_INPUT_NOISE = 0.05
 LARGEST_NOISE = 0.5
 
 
+def useful_epochs(text_tokens: float) -> int:
+    """The most that a model from scratch gets. Even the smallest soon memorises a few pages."""
+    return 40 if text_tokens > 2**15 else 25
+
+
 def default_tokens(text_tokens: float) -> float:
     """The default length of a run from scratch: one epoch, or more of a small text."""
-    return max(text_tokens, min(DEFAULT_TOKENS, USEFUL_EPOCHS * text_tokens))
+    return max(text_tokens, min(DEFAULT_TOKENS, useful_epochs(text_tokens) * text_tokens))
 
 
 def weight_decay(learning_rate: float, steps_per_epoch: int) -> float:

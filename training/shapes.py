@@ -15,7 +15,7 @@ from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.strict_loading import read_json
 from atom_hf.training import cost
 from atom_hf.training.config import ShapeConfig, TrainingConfig
-from atom_hf.training.repeats import USEFUL_EPOCHS, default_tokens
+from atom_hf.training.repeats import default_tokens, useful_epochs
 from atom_hf.validation import Count, validated
 
 
@@ -96,7 +96,7 @@ def _named(name: str) -> Shape:
 
 def _planned(config: TrainingConfig, text_tokens: float) -> Shape:
     """The largest shape that the run can give enough tokens, counting only useful repeats."""
-    useful = USEFUL_EPOCHS * text_tokens
+    useful = useful_epochs(text_tokens) * text_tokens
     entries = 2 ** int(math.log2(max(SMALLEST_VOCABULARY, text_tokens / TOKENS_PER_ENTRY)))
     ladder = [
         rung.model_copy(update={"vocab_size": min(rung.vocab_size, entries)}) for rung in LADDER
