@@ -31,7 +31,8 @@ PARTS: dict[str, Callable[[Corpus], None]] = {
     "time-to-loss": partial(time_to_loss.measure, time_to_loss.HORIZON),
     "time-to-loss-mini": partial(time_to_loss.measure, time_to_loss.MINI),
     "shakespeare": planner.shakespeare,
-    "planner": planner.corpora,
+    "planner-time": planner.longer,
+    "planner-settings": planner.other_settings,
     "extension": planner.extension,
     "decoding": decoding.measure,
     "scheduling": scheduling.measure,
@@ -45,6 +46,7 @@ PARTS: dict[str, Callable[[Corpus], None]] = {
     "interfaces": interfaces.measure,
     "tricks": tricks.measure,
     "start": tricks.start,
+    "shortcuts": tricks.shortcuts,
 }
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import math
 import shutil
 import sysconfig
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,8 @@ from benchmarks.corpus import Corpus
 GERMAN = Path("/usr/share/games/fortunes/de/zitate")  # from Debian's fortunes-de
 TEST_BYTES = 60_000
 MINUTES = (10, 3, 1)
+Texts = dict[str, tuple[Path, Path]]
+Cell = tuple[str, str]  # a run's label, and its text
 
 
 def shakespeare(corpus: Corpus) -> None:
@@ -45,44 +48,47 @@ def extension(corpus: Corpus) -> None:
     table(["Run", "Tokens", "Shape", "Bits per byte"], rows)
 
 
-def corpora(corpus: Corpus) -> None:
-    """Two runs at a time, each on one thread."""
+def longer(corpus: Corpus) -> None:
+    """Whether more time is ever worse."""
     texts = _texts(corpus)
+    jobs = {(f"{minutes}m", name): {"time": f"{minutes}m"} for minutes in MINUTES for name in texts}
+    runs = _train_all(corpus, texts, jobs)
+    _tabulate(texts, runs, lambda run: f" ({_shape(run.folder)}, {run.seconds:.0f} s)")
 
-    def train(name: str, label: str, minutes: int = 1, **flags: object) -> Run:
-        flags |= {"data": texts[name][0], "time": f"{minutes}m", "threads": 1}
-        start = partial(ours, corpus, f"planner-{name}-{label}".replace(" ", "-"), "pretrain")
+
+def other_settings(corpus: Corpus) -> None:
+    """Whether one minute is better spent in another way than the plan's."""
+    texts = _texts(corpus)
+    plans = _train_all(corpus, texts, {("the plan", name): {} for name in texts})
+    jobs = {
+        (label, name): flags
+        for (_, name), plan in plans.items()
+        for label, flags in _alternatives(plan).items()
+    }
+    _tabulate(texts, plans | _train_all(corpus, texts, jobs), lambda run: "")
+
+
+def _train_all(
+    corpus: Corpus, texts: Texts, jobs: Mapping[Cell, Mapping[str, object]]
+) -> dict[Cell, Run]:
+    """Two runs at a time, each on one thread, and for a minute unless its flags say otherwise."""
+
+    def train(cell: Cell) -> Run:
+        flags = {"data": texts[cell[1]][0], "time": "1m", "threads": 1, **jobs[cell]}
+        start = partial(ours, corpus, "-".join(("planner", *cell)).replace(" ", "-"), "pretrain")
         start(**flags, dry_run=True)  # or the first setting alone would pay for tokenising
         return start(**flags)
 
     with ThreadPoolExecutor(2) as pool:
-        timed = {
-            (name, minutes): pool.submit(train, name, f"{minutes}m", minutes)
-            for minutes in MINUTES
-            for name in texts
-        }
-        others = {
-            (name, label): pool.submit(train, name, label, 1, **flags)
-            for name in texts
-            for label, flags in _alternatives(timed[name, 1].result()).items()
-        }
-    runs: dict[tuple[str, object], Run] = {}
-    for key, future in (*timed.items(), *others.items()):
-        runs[key] = future.result()
-    header: list[str] = ["Run", *texts]
-    rows: list[list[object]] = []
-    for label in dict.fromkeys(label for _, label in runs):
-        row = [runs[name, label] for name in texts]
-        tests = (test for _, test in texts.values())
-        scores = [
-            f"{_bits_per_byte(run.folder, test):.3f}" for run, test in zip(row, tests, strict=True)
-        ]
-        if isinstance(label, int):
-            notes = [f" ({_shape(run.folder)}, {run.seconds:.0f} s)" for run in row]
-            rows.append([f"{label}m", *map(str.__add__, scores, notes, strict=True)])
-        else:
-            rows.append([f"1m, {label}", *scores])
-    table(header, rows)
+        return dict(zip(jobs, pool.map(train, jobs), strict=True))
+
+
+def _tabulate(texts: Texts, runs: dict[Cell, Run], note: Callable[[Run], str]) -> None:
+    rows: dict[str, list[object]] = {}
+    for (label, name), run in runs.items():
+        score = _bits_per_byte(run.folder, texts[name][1])
+        rows.setdefault(label, [label]).append(f"{score:.3f}{note(run)}")
+    table(["Run", *texts], list(rows.values()))
 
 
 def _plays(corpus: Corpus) -> tuple[Path, Path]:
@@ -109,7 +115,7 @@ def _alternatives(default: Run) -> dict[str, dict[str, object]]:
     }
 
 
-def _texts(corpus: Corpus) -> dict[str, tuple[Path, Path]]:
+def _texts(corpus: Corpus) -> Texts:
     """The training file and the test file of each. A text's end is its test."""
     library = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     whole = {

@@ -78,7 +78,8 @@ def from_scratch(corpus: Corpus) -> None:
         stock = partial(stock_pretrain, corpus, "throughput", shape, max_steps=steps)
         own = partial(
             ours_from_scratch, corpus, "throughput", shape, max_steps=steps, eval_tokens=length,
-            batch_size=STEP_TOKENS // length, torch_compile=True,
+            batch_size=STEP_TOKENS // length, torch_compile=True, grow_layers=False,
+            sampled_softmax=0,  # so that both sides do the same arithmetic
         )  # fmt: skip
         contestants: dict[str, Callable[[], Run]] = {
             f"stock, {size} tokens at once{', compiled' * compiled}": partial(

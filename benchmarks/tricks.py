@@ -8,7 +8,8 @@ from unittest.mock import patch
 import torch
 
 import atom_hf
-from benchmarks.contestants import SMOLLM2, table
+from atom_hf.run_record import read_record
+from benchmarks.contestants import SMOLLM2, ours_from_scratch, table
 from benchmarks.corpus import Corpus
 from benchmarks.decoding import PROMPT, ours
 
@@ -75,3 +76,19 @@ def start(corpus: Corpus) -> None:
         with change:
             rows.append([name, *map(loss, budgets)])
     table(["The start", *(f"{tokens:,} tokens" for tokens in budgets)], rows)
+
+
+def shortcuts(corpus: Corpus) -> None:
+    """Each run has the same time, so what a shortcut costs a token counts against what it saves."""
+    changes: dict[str, dict[str, object]] = {
+        "As it is": {},
+        "All layers from the start": {"grow_layers": False},
+        "The whole softmax": {"sampled_softmax": 0},
+    }
+    ours_from_scratch(corpus, "shortcuts", "horizon", dry_run=True)  # which caches the tokens
+    rows: list[list[object]] = []
+    for name, flags in changes.items():
+        run = ours_from_scratch(corpus, "shortcuts", "horizon", time="90s", **flags)
+        tokens, loss = (read_record(run.folder) or {})["tokens"], corpus.held_out_loss(run.folder)
+        rows.append([name, f"{run.seconds:.0f}", f"{tokens:,}", f"{loss:.3f}"])
+    table(["Horizon shape, --time 90s", "Seconds", "Tokens", "Held-out loss"], rows)

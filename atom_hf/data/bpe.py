@@ -89,7 +89,7 @@ def train_tokenizer(
 def _thinned(units: np.ndarray, wanted: np.ndarray, size: int) -> np.ndarray:
     """Those of the wanted units that make about `size` bytes, evenly spread over them all."""
     sizes = np.where(wanted, units["size"], 0)
-    share = size / max(size, sizes.sum(dtype=np.int64))
+    share = size / max(size, int(sizes.sum(dtype=np.int64)))
     return wanted & (np.diff(np.ceil(share * wanted.cumsum()), prepend=0) > 0)
 
 
