@@ -58,6 +58,8 @@ def start(corpus: Corpus) -> None:
             hidden_size=128,
             num_hidden_layers=2,
             max_tokens=tokens,
+            sampled_softmax=0,
+            tokenizer_documents=100_000,
             eval_strategy="no",
             output_dir=corpus.work / "start",
             overwrite=True,

@@ -15,6 +15,7 @@ from atom_hf.modeling.errors import AtomError
 from atom_hf.modeling.strict_loading import read_json
 from atom_hf.training import cost
 from atom_hf.training.config import ShapeConfig, TrainingConfig
+from atom_hf.training.plan import SMALLEST_BATCH
 from atom_hf.training.repeats import default_tokens, useful_epochs
 from atom_hf.validation import Count, validated
 
@@ -108,7 +109,8 @@ def _planned(config: TrainingConfig, text_tokens: float) -> Shape:
             rate = cost.tokens_per_second(config, parameters, shape.vocab_size, shape.hidden_size)
             tokens = cost.training_seconds(config.time) * rate
         elif config.max_steps:
-            tokens = config.max_steps * (config.batch_size or 4) * shape.max_position_embeddings
+            batch = (config.batch_size or 0) * shape.max_position_embeddings
+            tokens = config.max_steps * (batch or SMALLEST_BATCH)
         elif config.num_train_epochs:
             tokens = config.num_train_epochs * text_tokens
         else:

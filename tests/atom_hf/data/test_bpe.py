@@ -58,3 +58,13 @@ def test_a_special_token_in_pretraining_text_has_the_id_of_generation(tmp_path):
     tokens = open_store(data, Encoder(tokenizer), Documents()).tokens.tolist()
     assert tokens == [token for text in texts for token in [*tokenizer.encode(text), 0]]
     assert tokens.count(1) == len(texts)
+
+
+def test_a_large_text_is_sampled_from_end_to_end(tmp_path):
+    """A word that is only just common enough in the whole text shows that it was not all read."""
+    filler = [f"{' '.join(str(number))}{' ab' * 300}" for number in range(1000)]
+    texts = [text + " xy" * (index % 60 == 0) for index, text in enumerate(filler)]
+    data = [source(tmp_path, texts + [f"{number}{' qz' * 20}" for number in range(20)])]
+    sampled, whole = (train_tokenizer(data, 300, documents=count) for count in (None, 2000))
+    assert [len(tokenizer.encode(" qz")) for tokenizer in (sampled, whole)] == [1, 1]
+    assert [len(tokenizer.encode(" xy")) for tokenizer in (sampled, whole)] == [3, 1]
