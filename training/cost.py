@@ -29,7 +29,7 @@ def saving_seconds(parameters: int) -> float:
 
 
 def with_shortcuts(config: TrainingConfig, vocab_size: int) -> TrainingConfig:
-    """They need Muon's start. A GPU takes none by default, since it gains more from CUDA graphs."""
+    """They need Muon's start. A GPU takes none by default, since they rule out CUDA graphs."""
     if config.model or config.optim or config.optimizer == "adamw":
         return config.changed(grow_layers=None)
     pays = config.task == "pretrain" and hardware.device_type(config.use_cpu) == "cpu"

@@ -43,10 +43,8 @@ def sampled_losses(hidden: Tensor, head: Tensor, targets: Tensor, candidates: Ca
     drawn, own = rows.split([len(candidates.ids), len(targets)])
     # A target counts exactly: in its own column if it was drawn, and otherwise in a spare one.
     corrections = pad(candidates.corrections, (0, 1), value=-torch.inf)
-    logits, columns = (
-        linear(hidden, pad(drawn, (0, 0, 0, 1)), corrections),
-        candidates.columns[targets],
-    )
+    logits = linear(hidden, pad(drawn, (0, 0, 0, 1)), corrections)
+    columns = candidates.columns[targets]
     exact = (hidden * own).sum(-1).to(logits.dtype)
     logits[torch.arange(len(targets), device=targets.device), columns] = exact
     return cross_entropy(logits, columns, reduction="none")

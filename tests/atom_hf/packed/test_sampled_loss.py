@@ -49,3 +49,14 @@ def test_with_every_token_drawn_the_loss_and_gradients_are_torchs():
         )
     )
     torch.testing.assert_close(found, expected)
+
+
+def test_bf16_gives_nearly_the_same():
+    hidden, head, targets = problem()
+    candidates = CandidateSampler(np.arange(20), 8).draw(np.random.default_rng(0), CPU)
+    results = []
+    for is_narrow in (True, False):
+        with torch.autocast("cpu", torch.bfloat16, enabled=is_narrow):
+            losses = sampled_losses(hidden, head, targets, candidates)
+        results.append((losses, *torch.autograd.grad(losses.sum(), (hidden, head))))
+    torch.testing.assert_close(*results, atol=0.06, rtol=0.03)
