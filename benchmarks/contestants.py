@@ -15,6 +15,7 @@ from atom_hf import AtomConfig, AtomForCausalLM, hardware
 from atom_hf.cli import console
 from atom_hf.data.bpe import train_tokenizer
 from atom_hf.data.sources import Source
+from atom_hf.run_record import read_record
 from benchmarks.corpus import Corpus
 
 # Width, layers, heads, MLP width and context, from the model cards.
@@ -35,6 +36,11 @@ class Run:
     def steps(self) -> list[dict[str, Any]]:
         lines = map(json.loads, (self.folder / "log.jsonl").read_text().splitlines())
         return [line for line in lines if "loss" in line]
+
+    @property
+    def tokens(self) -> int:
+        """That a run of ours trained on."""
+        return int((read_record(self.folder) or {})["tokens"])
 
     def pace(self, tokens_per_step: float) -> float:
         """Tokens per second once it is running: after the first step, which compiles."""

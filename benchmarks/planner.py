@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import atom_hf
-from atom_hf.run_record import read_recipe, read_record
+from atom_hf.run_record import read_recipe
 from benchmarks.contestants import Run, ours, table
 from benchmarks.corpus import Corpus
 
@@ -26,7 +26,8 @@ def shakespeare(corpus: Corpus) -> None:
     for time in ("1m", "5m"):
         run = ours(corpus, f"shakespeare-{time}", "pretrain", data=train, time=time)
         nats = _bits_per_byte(run.folder, test) * math.log(2)  # a byte is a character here
-        rows.append([time, f"{run.seconds:.0f}", _shape(run.folder), _tokens(run), f"{nats:.3f}"])
+        tokens = f"{run.tokens:,}"
+        rows.append([time, f"{run.seconds:.0f}", _shape(run.folder), tokens, f"{nats:.3f}"])
     table(["--time", "Seconds", "Shape", "Tokens", "Nats a character"], rows)
 
 
@@ -139,7 +140,3 @@ def _bits_per_byte(folder: Path, test: Path) -> float:
 def _shape(folder: Path) -> str:
     plan = read_recipe(folder)
     return f"{plan['num_hidden_layers']} x {plan['hidden_size']}"
-
-
-def _tokens(run: Run) -> str:
-    return f"{(read_record(run.folder) or {})['tokens']:,}"

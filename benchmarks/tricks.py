@@ -8,7 +8,6 @@ from unittest.mock import patch
 import torch
 
 import atom_hf
-from atom_hf.run_record import read_record
 from benchmarks.contestants import SMOLLM2, ours_from_scratch, table
 from benchmarks.corpus import Corpus
 from benchmarks.decoding import PROMPT, ours
@@ -91,6 +90,6 @@ def shortcuts(corpus: Corpus) -> None:
     rows: list[list[object]] = []
     for name, flags in changes.items():
         run = ours_from_scratch(corpus, "shortcuts", "horizon", time="90s", **flags)
-        tokens, loss = (read_record(run.folder) or {})["tokens"], corpus.held_out_loss(run.folder)
-        rows.append([name, f"{run.seconds:.0f}", f"{tokens:,}", f"{loss:.3f}"])
+        loss = corpus.held_out_loss(run.folder)
+        rows.append([name, f"{run.seconds:.0f}", f"{run.tokens:,}", f"{loss:.3f}"])
     table(["Horizon shape, --time 90s", "Seconds", "Tokens", "Held-out loss"], rows)

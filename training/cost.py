@@ -30,6 +30,8 @@ def saving_seconds(parameters: int) -> float:
 
 def with_shortcuts(config: TrainingConfig, vocab_size: int) -> TrainingConfig:
     """They need Muon's start. A GPU takes none by default, since they rule out CUDA graphs."""
+    if (config.sampled_softmax or 0) >= vocab_size:
+        config = config.changed(sampled_softmax=0)
     if config.model or config.optim or config.optimizer == "adamw":
         return config.changed(grow_layers=None)
     pays = config.task == "pretrain" and hardware.device_type(config.use_cpu) == "cpu"
@@ -42,7 +44,7 @@ def tokens_per_second(
     config: TrainingConfig, parameters: int, vocab_size: int, width: int
 ) -> float:
     if sampled := with_shortcuts(config, vocab_size).sampled_softmax:
-        parameters -= max(0, vocab_size - sampled) * width
+        parameters -= (vocab_size - sampled) * width
     # An adapter's frozen weights need no gradients of their own.
     operations = (4 if config.lora_rank else 6) * parameters + OPERATIONS_A_TOKEN
     return EFFICIENCY * _operations_per_second(config) * hardware.processes() / operations

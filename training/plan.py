@@ -100,7 +100,9 @@ def make_plan(
     compiled = _compiles(config, device, operations=gain * 6 * parameters * tokens)
     config = _with_rates(config, shape.hidden_size, steps_per_epoch, batch * length)
     config, decay_steps = _with_schedule(config, steps, expected_steps)
-    config = _with_shortcuts(config, shape.vocab_size, decay_steps)
+    config = cost.with_shortcuts(config, shape.vocab_size)
+    if config.grow_layers and not decay_steps:  # which is what calls a short run's last layers in
+        config = config.changed(grow_layers=False)
     config = config.with_defaults(load_best_model_at_end=config.save_strategy != "no")
     if config.task == "pretrain" and not config.model:
         config = config.with_defaults(input_noise=repeats.input_noise(parameters, data_tokens))
@@ -193,14 +195,6 @@ def _recompute(config: TrainingConfig, activation_memory_ratio: float) -> bool:
         if asked is not None:
             return asked
     return activation_memory_ratio > 1
-
-
-def _with_shortcuts(config: TrainingConfig, vocab_size: int, decay_steps: int) -> TrainingConfig:
-    config = cost.with_shortcuts(config, vocab_size)
-    if (config.sampled_softmax or 0) >= vocab_size:
-        config = config.changed(sampled_softmax=0)
-    # Without a decay to call them in, a short run's last layers would never train.
-    return config.changed(grow_layers=False) if config.grow_layers and not decay_steps else config
 
 
 def _optimizer(config: TrainingConfig) -> str:
